@@ -1,0 +1,1 @@
+"""Makes a PyTorch run fit its GPU. Importing this imports nothing else."""

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "analysis/result.h"
+#include "trace/trace.h"
+
+namespace oomless::analysis {
+
+// `devices` is empty if nothing was ever allocated on a GPU.
+Result analyse(const trace::Trace& trace);
+
+Place place_of(const trace::Process& process, trace::Id frame);
+// The blocks on `device` that are live just after `event`.
+std::vector<trace::Id> live_blocks(const trace::Process& process, int device, trace::Id event);
+// "4 x 8 x 65,536 x 65,577 float32"
+std::string describe(const trace::Layout& layout);
+
+}  // namespace oomless::analysis

@@ -1,0 +1,118 @@
+// What is known about a run. Reporters read only this and the trace.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "trace/trace.h"
+
+namespace oomless::analysis {
+
+using Breakdown = std::array<Bytes, trace::kRoleNames.size()>;  // by trace::Role
+
+struct Place {
+  std::string file, source;
+  int line = 0;  // 0: unknown
+};
+
+struct Holder {
+  std::string name;  // a module's name, or "file:line"
+  std::string type;  // the module's class
+  Place place;
+  Bytes bytes = 0;
+  int blocks = 0;
+};
+
+// What a process whose own card is another one leaves on this card.
+struct Guest {
+  int process = 0, rank = -1;
+  int copies = 1;                   // ranks that it stands for
+  Bytes context = 0, reserved = 0;  // each
+};
+
+struct Growth {
+  Bytes per_step = 0;
+  std::int64_t full_at_step = 0;
+};
+
+struct Device {
+  int index = 0;
+  int process = 0;         // its main user, in Trace::processes
+  int recorded_index = 0;  // the card in that process's events: not `index` where one rank stands for several
+  bool fits = true;
+  Bytes capacity = 0, peak_allocated = 0, peak_reserved = 0, required = 0, uncertainty = 0;
+  Bytes outside = 0;  // context, NCCL and guests
+  Breakdown breakdown{};
+  trace::Id peak_event = trace::kNone;
+  std::vector<trace::Id> blocks_at_peak;
+  std::vector<Holder> by_module, by_line;                      // at the peak, largest first
+  std::array<Bytes, trace::kPhaseNames.size()> phase_peaks{};  // allocated, by trace::Phase
+  std::vector<Bytes> step_peaks;                               // allocated, from step 1
+  std::optional<Growth> growth;
+  std::vector<Guest> guests;
+};
+
+struct Oom {
+  int device = 0, process = 0;
+  Bytes requested = 0, allocated = 0, reserved = 0;
+  std::int64_t step = 1;
+  int backward_passes = 0;  // finished before it
+  trace::Phase phase = trace::Phase::setup;
+  Place place;
+  trace::Id event = trace::kNone, block = trace::kNone, op = trace::kNone, frame = trace::kNone;
+  trace::Id module = trace::kNone;
+  bool extrapolated = false;  // from steady growth; not seen
+};
+
+struct Cause {
+  std::string id;
+  Bytes bytes = 0;
+  Place place;
+  std::string text;                               // the cause, with its numbers
+  std::vector<std::string> helps, does_not_help;  // sentences
+};
+
+struct Guess {
+  Place place;
+  bool decided_shape = false, decided_branch = false;
+  int count = 0;
+};
+
+struct Coverage {
+  int steps = 0, backward_passes = 0;
+  std::vector<std::string> seen, not_seen;  // of: train, validation, save, resume
+  bool shapes_vary = false;
+  std::string stop_reason;
+  std::vector<std::string> remarks;  // sentences on what the figures rest on
+};
+
+struct Host {
+  Bytes peak = 0;  // per node
+  Bytes pinned = 0, workers = 0;
+  std::optional<Bytes> limit;
+};
+
+// One run of the command: there are two under --resume.
+struct Attempt {
+  bool fits = true;
+  Bytes peak_allocated = 0, required = 0;
+};
+
+struct Result {
+  bool fits = true;
+  bool too_close = false;
+  std::vector<Device> devices;  // for each card, its worse attempt
+  std::optional<Oom> oom;
+  std::vector<Cause> causes;
+  Host host;
+  Coverage coverage;
+  std::vector<Guess> guesses;
+  std::vector<Attempt> attempts;
+
+  // The card that fails, or else the one that needs most. `devices` must not be empty.
+  [[nodiscard]] const Device& worst_device() const;
+};
+
+}  // namespace oomless::analysis

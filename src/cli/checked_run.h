@@ -1,0 +1,22 @@
+#pragma once
+
+#include "analysis/result.h"
+#include "launch/virtual_run.h"
+
+namespace oomless::cli {
+
+struct CheckedRun {
+  trace::Trace trace;
+  analysis::Result result;
+};
+
+// Ends the command with status 3. The message holds the script's traceback.
+class ScriptFailure : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Records and analyses. Throws UserError if the run never used the GPU, ScriptFailure if it failed by itself.
+CheckedRun check_run(const launch::VirtualRun& run, const std::vector<std::string>& remarks = {});
+
+}  // namespace oomless::cli

@@ -1,0 +1,38 @@
+// Options that several commands share.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cli/command_line.h"
+#include "launch/virtual_run.h"
+
+namespace oomless::cli {
+
+// RUN-OPTIONS and the command after `--`.
+struct RunOptions {
+  std::string gpu, memory, host_memory, until;
+  int gpus = 0, steps = 0;
+  bool resume = false, raise_oom = false, all_ranks = false, no_sandbox = false, show_output = false;
+  std::vector<std::string> command;
+
+  void declare(CommandLine& line);
+  // Throws UserError. Adds a sentence to `remarks` for each choice that it made for the user.
+  [[nodiscard]] launch::VirtualRun resolve(std::vector<std::string>& remarks) const;
+  // The options as typed, each followed by a space, for a suggested next command.
+  [[nodiscard]] std::string as_typed() const;
+};
+
+// --json and --html.
+struct OutputOptions {
+  std::string json, html;
+
+  void declare(CommandLine& line);
+  // Call before the work: a path that cannot be written should not cost a whole run.
+  void validate() const;
+  // The terminal text goes to stdout unless one of the files does.
+  void write(const std::string& terminal_text, const std::function<std::string()>& make_json,
+             const std::function<std::string()>& make_html) const;
+};
+
+}  // namespace oomless::cli
