@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 import weakref
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 import torch
 
@@ -51,14 +51,20 @@ def install() -> None:
         setattr(torch.nn.Module, method, _noticing(getattr(torch.nn.Module, method)))
 
 
+def notice(modules: Iterable[Any]) -> None:
+    """Takes in modules that were made before install(). Their order is a guess."""
+    for module in modules:
+        _entry(module)
+
+
 def _noticing(method: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(method)
-    def notice(self: Any, *args: Any, **kwargs: Any) -> None:
+    def noticing(self: Any, *args: Any, **kwargs: Any) -> None:
         method(self, *args, **kwargs)
         if not is_compiling():
             _entry(self)
 
-    return notice
+    return noticing
 
 
 # True while torch.compile traces the caller.

@@ -1,0 +1,75 @@
+// A fix that the search may choose, with what it would do to the recorded run. The search combines the effects of
+// several candidates itself, so each describes only its own, in terms of the unplanned trace.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plan/plan.h"
+#include "trace/trace.h"
+
+namespace oomless::plan {
+
+using trace::Id;
+using trace::kNone;
+
+// Consecutive forward operators, [first_op, end_op).
+struct Span {
+  Id first_op = 0, end_op = 0;
+};
+
+// What the span saves for backward is dropped after its last use in forward, and is made again when backward first
+// needs any of it. The search adds the time and the operations of that.
+struct Recomputation {
+  Span span;
+  std::vector<Id> inputs;  // blocks that are kept instead
+};
+
+// The block is this large for all its life; 0 if it never exists. Of several sizes the smallest holds.
+struct Resize {
+  Id block = kNone;
+  Bytes bytes = 0;
+};
+
+// The block is off the card between two events. `until` is kNone if it never returns.
+struct Absence {
+  Id block = kNone;
+  Id from = 0, until = kNone;
+};
+
+// New memory on the card between two events, both included.
+struct Extra {
+  Bytes bytes = 0;
+  Id from = 0, until = 0;
+};
+
+// Each list covers every call of the target, in every step of the trace.
+struct Effect {
+  std::vector<Recomputation> recomputed;
+  std::vector<Span> offloaded;  // what these save for backward waits on the host
+  std::vector<Resize> resized;
+  std::vector<Absence> absent;
+  std::vector<Extra> extra;
+  bool ends_autocast_cache = false;
+  double seconds = 0;    // added to the whole trace, apart from `recomputed` and `offloaded`
+  Bytes host_bytes = 0;  // per process, apart from `offloaded`
+};
+
+struct Candidate {
+  Fix fix;  // the search fills in `saves`
+  Effect effect;
+  // Candidates with one non-empty key are alternatives, such as 4 or 16 slices of one module. At most one is chosen.
+  std::string alternatives;
+};
+
+// What a source of candidates is given. A source is a function `std::vector<Candidate>(const Subject&)`, listed in
+// sources.cpp. time_model.h prices operators and transfers.
+struct Subject {
+  const trace::Process& process;
+  int device = 0;  // as in the process's events
+  const Card& card;
+  int ranks = 1;
+  Bytes budget = 0;  // roughly what may be allocated at once
+};
+
+}  // namespace oomless::plan

@@ -1,0 +1,51 @@
+// The plan file. docs/fixes.md describes it; python/oomless/fixes applies it.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "base/units.h"
+
+namespace oomless::plan {
+
+enum class FixClass : std::uint8_t { exact, rounding };
+constexpr std::string_view name(FixClass kind) { return kind == FixClass::exact ? "exact" : "rounding"; }
+
+// The target of a fix that is not tied to a module.
+constexpr std::string_view kEverywhere = "*";
+
+// Integers by name are, for example, the dimension to slice in each argument.
+using Option = std::variant<bool, std::int64_t, double, std::string, std::map<std::string, std::int64_t>>;
+
+struct Fix {
+  std::string id;  // python/oomless/fixes/<id>.py applies it
+  FixClass kind = FixClass::exact;
+  std::string target{kEverywhere};  // a module's name; "blocks.{0..11}" stands for twelve
+  Bytes saves = 0;
+  std::map<std::string, Option> options;
+
+  bool operator==(const Fix&) const = default;
+};
+
+struct Plan {
+  std::string command, card;  // what it was made for; for the reader only
+  std::vector<Fix> fixes;
+
+  [[nodiscard]] bool exact() const;
+};
+
+// Both throw UserError, naming what is wrong. read_plan also refuses a fix that this installation does not have.
+Plan parse_plan(std::string_view text);
+Plan read_plan(const std::filesystem::path& path);
+// One line a fix.
+std::string plan_text(const Plan& plan);
+
+// Joins fixes that differ only by consecutive numbers in their targets, and adds up their savings.
+std::vector<Fix> join_ranges(std::vector<Fix> fixes);
+
+}  // namespace oomless::plan

@@ -1,0 +1,74 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+#include <optional>
+
+#include "plan/plan.h"
+
+namespace oomless::plan {
+namespace {
+
+// A target, split around one of its parts that is a number.
+struct Numbered {
+  std::string before, after;
+  int number = 0;
+};
+
+// `place` counts parts from the end, so that the innermost lists are joined first.
+std::optional<Numbered> split(const std::string& target, int place) {
+  std::size_t end = target.size(), begin = end;
+  for (int part = 0; begin > 0; --begin) {
+    const bool in_range = target.compare(begin - 1, 2, "..") == 0 || (begin > 1 && target[begin - 2] == '.');
+    if (target[begin - 1] != '.' || in_range) continue;
+    if (part++ == place) break;
+    end = begin - 1;
+  }
+  int number = 0;
+  std::from_chars(target.data() + begin, target.data() + end, number);
+  if (begin == 0 || target.compare(begin, end - begin, std::to_string(number)) != 0) return std::nullopt;
+  return Numbered{target.substr(0, begin), target.substr(end), number};
+}
+
+std::vector<Fix> join_at(const std::vector<Fix>& fixes, int place) {
+  std::multimap<std::string, std::size_t> unjoined;
+  for (std::size_t index = 0; index < fixes.size(); ++index) unjoined.emplace(fixes[index].target, index);
+  const auto take = [&](const Fix& like, const std::string& target) -> const Fix* {
+    for (auto [entry, end] = unjoined.equal_range(target); entry != end; ++entry) {
+      const Fix& fix = fixes[entry->second];
+      if (fix.id != like.id || fix.options != like.options) continue;
+      unjoined.erase(entry);
+      return &fix;
+    }
+    return nullptr;
+  };
+  std::vector<Fix> result;
+  for (const Fix& fix : fixes) {
+    if (!take(fix, fix.target)) continue;
+    Fix& joined = result.emplace_back(fix);
+    const auto parts = split(fix.target, place);
+    if (!parts) continue;
+    const auto reach = [&](int direction) {
+      int number = parts->number;
+      while (const Fix* next = take(fix, fmt::format("{}{}{}", parts->before, number + direction, parts->after))) {
+        joined.saves += next->saves;
+        number += direction;
+      }
+      return number;
+    };
+    const int first = reach(-1), last = reach(1);
+    if (first != last) joined.target = fmt::format("{}{{{}..{}}}{}", parts->before, first, last, parts->after);
+  }
+  return result;
+}
+
+}  // namespace
+
+std::vector<Fix> join_ranges(std::vector<Fix> fixes) {
+  std::ptrdiff_t places = 0;
+  for (const Fix& fix : fixes) places = std::max(places, std::ranges::count(fix.target, '.'));
+  for (int place = 0; place < places; ++place) fixes = join_at(fixes, place);
+  return fixes;
+}
+
+}  // namespace oomless::plan
