@@ -1,0 +1,310 @@
+"""A tensor that stands for a large product and for the row-wise operations applied to it since. Any other use
+computes it, and from then on it stands for that result."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import weakref
+from typing import Any, Callable, NamedTuple
+
+import torch
+
+from oomless import nested
+from oomless.fixes import _fused_attention, _row_rules, _slices
+from oomless.fixes._fused_attention import Plain
+from oomless.fixes._products import Product, product_of
+from oomless.fixes._row_graph import Leaf, Node, busy
+from oomless.fixes._row_rules import Call, Rule
+
+_METADATA = frozenset(
+    {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "dtype", "element_size", "itemsize"}
+    | {"device", "get_device", "is_cuda", "is_cpu", "is_meta", "layout", "is_sparse", "is_nested", "is_complex"}
+    | {"is_floating_point", "requires_grad", "__hash__"}
+)
+_UNSUITED = (RuntimeError, ValueError, TypeError, IndexError)  # the operation on the real tensor will say why
+
+
+class Settings(NamedTuple):
+    module: str
+    block_bytes: int
+    from_bytes: int  # smaller products are computed at once
+    fuse: bool
+
+    def note(self, blocks: int) -> None:
+        key = "attention_rows", self.module
+        _slices.taken[key] = max(_slices.taken[key], blocks)
+
+
+class _Memory:
+    """What a deferred tensor shares with its views."""
+
+    def __init__(self, node: Node | None, settings: Settings, value: Any = None) -> None:
+        self.node, self.settings, self.value = node, settings, value
+        self.users: weakref.WeakValueDictionary[int, Deferred] = weakref.WeakValueDictionary()
+        if node is not None:
+            pending.add(self)
+
+    def computed(self) -> Any:
+        if self.node is not None:
+            with busy, torch.set_grad_enabled(self.node.modes.grad):
+                self.value, blocks = self.node.evaluate(self.settings.block_bytes)
+            self.settings.note(blocks)
+            self.node = None
+            pending.discard(self)
+            for user in self.users.values():
+                user.chains, user.plain = [], None
+        return self.value
+
+
+pending: weakref.WeakSet[_Memory] = weakref.WeakSet()
+
+
+class Deferred(torch.Tensor):
+    # One chain for each dimension of the product that may still serve as the rows.
+    chains: list[Node]
+    plain: Plain | None
+    memory: _Memory
+    link: Any  # the grad_fn that this package gave it
+    views: tuple[Callable[[Any], Any], ...]  # lead from the memory's value to this tensor
+
+    def link_to(self, node: Node | None, *leaves: Any) -> None:
+        self.link = _Link.apply(self, node, *leaves).grad_fn
+
+    def follow_autograd(self) -> None:
+        """A custom autograd function that returned this tensor has given it a history which the chain lacks."""
+        if self.grad_fn is not self.link:
+            with torch.enable_grad():
+                value = _Unwrap.apply(self)
+            del self.memory.users[id(self)]
+            self.memory, self.views, self.link = _Memory(None, self.memory.settings, value), (), self.grad_fn
+            self.memory.users[id(self)] = self
+
+    def real(self) -> Any:
+        value = self.memory.computed()
+        with torch.set_grad_enabled(self.requires_grad):
+            for view in self.views:
+                value = view(value)
+        return value
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        call = call_of(function, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass(), busy:
+            if call.name in _METADATA:
+                return function(*args, **call.kwargs)
+            for tensor in filter(_is_deferred, nested.tensors_in(call[2:])):
+                tensor.follow_autograd()
+            try:
+                finish = _record(call)
+            except _UNSUITED:
+                finish = None
+            return _on_real_tensors(call) if finish is None else finish()
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, _types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        args, kwargs = nested.replaced((args, kwargs or {}), _is_deferred, lambda tensor: tensor.real().detach())
+        return function(*args, **(kwargs or {}))
+
+
+def call_of(function: Any, args: tuple, kwargs: dict | None) -> Call:
+    name = getattr(function, "__name__", "?")
+    return Call(
+        getattr(function.__self__, "__name__", name) if name == "__get__" else name, function, args, kwargs or {}
+    )
+
+
+def _is_deferred(value: Any) -> bool:
+    return isinstance(value, Deferred)
+
+
+def _on_real_tensors(call: Call) -> Any:
+    before_writing(call)
+    reals = {id(tensor): (tensor, tensor.real()) for tensor in nested.tensors_in(call[2:]) if _is_deferred(tensor)}
+    args, kwargs = nested.replaced(call[2:], _is_deferred, lambda tensor: reals[id(tensor)][1])
+    result = call.function(*args, **kwargs)
+    for written in filter(_is_deferred, _row_rules.writes(call)):
+        for user in list(written.memory.users.values()):
+            user.link_to(None, user.real())
+    return result
+
+
+def before_writing(call: Call) -> None:
+    """Copies the old content of a tensor that the call changes, for the chains that still need it."""
+    written = [t.memory.value if _is_deferred(t) else t for t in _row_rules.writes(call)] if pending else []
+    changed = {_storage(tensor) for tensor in written if tensor is not None}
+    for memory in list(pending) if changed else ():
+        nodes = [memory.node, *(chain for user in memory.users.values() for chain in user.chains)]
+        for leaf in {leaf for node in nodes if node for leaf in node.leaves() if _storage(leaf.tensor) in changed}:
+            leaf.take_a_copy()
+            for other in pending:
+                for user in other.users.values():
+                    user.plain = None
+
+
+def _storage(tensor: Any) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+class _Link(torch.autograd.Function):
+    """Gives the stand-in a place in autograd, for code that takes it without asking: a custom autograd function."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Deferred, node: Node | None, *leaves: Any) -> Any:
+        ctx.node, ctx.block_bytes = node, tensor.memory.settings.block_bytes
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        if ctx.node is None:
+            return None, None, grad
+        leaves = [leaf.current().detach().requires_grad_(leaf.tensor.requires_grad) for leaf in ctx.node.leaves()]
+        with torch.enable_grad(), busy:
+            value, _ = ctx.node.evaluate(ctx.block_bytes, leaves)
+        grads = iter(torch.autograd.grad(value, [x for x in leaves if x.requires_grad], grad, allow_unused=True))
+        return None, None, *(next(grads) if leaf.requires_grad else None for leaf in leaves)
+
+
+class _Unwrap(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx: Any, tensor: Deferred) -> Any:
+        return tensor.real().detach()
+
+    @staticmethod
+    def backward(_ctx: Any, grad: Any) -> Any:
+        return grad
+
+
+def _assign(tensor: Deferred, chains: list[Node], plain: Plain | None, memory: _Memory, views: tuple = ()) -> Any:
+    tensor.chains, tensor.plain, tensor.memory, tensor.views = chains, plain, memory, views
+    memory.users[id(tensor)] = tensor
+    node = chains[0]
+    if node.is_differentiable():
+        tensor.link_to(node, *(leaf.tensor for leaf in node.leaves()))
+    tensor.link = tensor.grad_fn
+    return tensor
+
+
+def _new(node: Node) -> Deferred:
+    return torch.Tensor._make_wrapper_subclass(Deferred, node.shape, dtype=node.sample.dtype, device=node.sample.device)
+
+
+def _stand_in(chains: list[Node], plain: Plain | None, settings: Settings) -> Any:
+    return _assign(_new(chains[0]), chains, plain, _Memory(chains[0], settings))
+
+
+def defer(call: Call, product: Product, settings: Settings) -> Any:
+    """A stand-in for a product of ordinary tensors; None if it has no rows to go by."""
+    chains: list[Node] = []
+    with torch._C.DisableTorchFunctionSubclass(), busy, contextlib.suppress(*_UNSUITED):
+        for letter in filter(None, map(product.rows, (0, 1))):
+            rule, length = _row_rules.product_rule(call, product, letter), product.extents()[letter]
+            if rule is not None and length > 1:
+                chains.append(_node(rule, length))
+        if chains:
+            is_plain = product.addend is None and isinstance(product.scale, (int, float)) and product.scale > 0
+            plain = Plain(product, chains[0].sample.dtype, product.scale) if is_plain and settings.fuse else None
+            return _stand_in(chains, plain, settings)
+    return None
+
+
+def _node(rule: Rule, length: int, pick: int | None = None) -> Node:
+    sources: list[Node | Leaf] = []
+    for tensor in nested.tensors_in(rule.call[2:]):
+        rows = rule.rows_in(tensor)
+        if not _is_deferred(tensor):
+            sources.append(Leaf(tensor, rows, length))
+        elif not tensor.chains:
+            sources.append(Leaf(tensor.real(), rows, length))
+        else:
+            matching = [chain for chain in tensor.chains if (chain.rows, chain.length) == (rows, length)]
+            if not matching:
+                raise ValueError("two deferred tensors have their rows in different places")
+            sources.append(matching[0])
+    return Node(rule, sources, length, pick)
+
+
+def _extended(call: Call, product: Product | None, subject: Deferred, pick: int | None = None) -> list[Node]:
+    chains = []
+    for chain in subject.chains:
+        with contextlib.suppress(*_UNSUITED):
+            rule = _row_rules.rule_for(call, product, subject, chain.rows)
+            if rule is not None:
+                chains.append(_node(rule, chain.length, pick))
+    return chains
+
+
+def _record(call: Call) -> Callable[[], Any] | None:
+    """Returns what gives the call's result, or None if the call needs the real tensor."""
+    subject = next((tensor for tensor in nested.tensors_in(call[2:]) if _is_deferred(tensor) and tensor.chains), None)
+    if subject is None:
+        return None
+    settings, leads = subject.memory.settings, bool(call.args) and call.args[0] is subject
+    if leads and (_row_rules.changes_nothing(call) or (call.name == "contiguous" and not subject.views)):
+        return lambda: subject
+    if _row_rules.writes(call):
+        return _record_write(call, subject) if leads else None
+    if leads and call.name == "contiguous":
+        call = Call("clone", torch.clone, (subject,), {})
+    call = (leads and _row_rules.as_cast(call)) or call
+    product = product_of(call.name, call.args, call.kwargs)
+    if call.name in ("max", "min") and not torch.is_tensor(call.argument(1, "other")):
+        pair = [_extended(call, None, subject, pick) for pick in (0, 1)]
+        result_type = getattr(torch.return_types, call.name)
+        return (lambda: result_type([_stand_in(chains, None, settings) for chains in pair])) if all(pair) else None
+    chains = _extended(call, product, subject)
+    if not chains:
+        return None
+    node = chains[0]
+    if leads and any(node.sample is chain.sample for chain in subject.chains) and call.name not in _row_rules.VIEWS:
+        return lambda: subject
+    if product is not None and (not settings.from_bytes or math.prod(node.shape) < subject.numel()):
+        return lambda: _finish(subject, product, node)
+    if call.name in _row_rules.VIEWS:
+        return lambda: _assign(
+            _new(node), chains, _viewed(subject, call, node), subject.memory, (*subject.views, _view(call, node))
+        )
+    plain = (
+        subject.plain.after(call)
+        if subject.plain and leads and torch.is_grad_enabled() == subject.chains[0].modes.grad
+        else None
+    )
+    return lambda: _stand_in(chains, plain, settings)
+
+
+def _viewed(subject: Deferred, call: Call, node: Node) -> Plain | None:
+    unchanged = call.name in ("view", "reshape") and node.shape == list(subject.shape)
+    return subject.plain if unchanged else None
+
+
+def _view(call: Call, node: Node) -> Callable[[Any], Any]:
+    if call.name in _row_rules.RESHAPES:
+        shape = node.shape
+        return lambda value: value.reshape(shape)
+    function, rest, kwargs = call.function, call.args[1:], call.kwargs
+    return lambda value: function(value, *rest, **kwargs)
+
+
+def _record_write(call: Call, subject: Deferred) -> Callable[[], Any] | None:
+    """A write can be deferred only if no view would have to see it, and if autograd sees it."""
+    equivalent = _row_rules.out_of_place(call)
+    if equivalent is None or len(subject.memory.users) > 1 or (subject.requires_grad and not torch.is_grad_enabled()):
+        return None
+    chains = _extended(equivalent, None, subject)
+    if not chains or chains[0].shape != list(subject.shape):
+        return None
+    plain = subject.plain.after(equivalent) if subject.plain else None
+    return lambda: _assign(subject, chains, plain, _Memory(chains[0], subject.memory.settings))
+
+
+def _finish(weights: Deferred, product: Product, node: Node) -> Any:
+    settings, side = weights.memory.settings, int(product.operands[1] is weights)
+    if weights.plain and product.operands[side] is weights and not _is_deferred(product.operands[1 - side]):
+        for leaf in node.leaves():
+            leaf.current()
+        result = _fused_attention.attend(weights.plain, product, side, node.sample.dtype)
+        if result is not None:
+            _slices.taken["fused_attention", settings.module] = 1
+            return result
+    return _Memory(node, settings).computed()
