@@ -1,0 +1,26 @@
+// What oomless and the libraries that it preloads agree on.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace oomless::launch::layout {
+
+constexpr const char* kFolderVariable = "OOMLESS_SANDBOX_FOLDER";
+
+// Inside that folder.
+constexpr const char* kExchange = "/exchange";
+constexpr const char* kUpper = "/upper";         // what the run wrote, by absolute path
+constexpr const char* kGone = "/gone";           // a plain file here hides the real path and all below it
+constexpr const char* kNetwork = "/network";     // an entry for each of the run's own sockets, and the two logs
+constexpr const char* kRefusedLog = "/refused";  // one "host" or "host:port" a line
+constexpr const char* kServedLog = "/served";    // one port a line
+
+inline constexpr std::array kHarmlessDevices{"/dev/null",    "/dev/zero", "/dev/full", "/dev/random",
+                                             "/dev/urandom", "/dev/tty",  "/dev/ptmx", "/dev/pts"};
+
+// The seccomp filter lets a guarded system call through if its unused sixth argument holds this. It tells the
+// preloaded library's calls from those that bypass it by accident; it is no secret.
+constexpr std::uint32_t kPass = 0x6f6f6d6c;
+
+}  // namespace oomless::launch::layout

@@ -1,0 +1,67 @@
+#include "launch/namespaces.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <sched.h>
+#include <sys/ioctl.h>
+
+#include "launch/system.h"
+
+namespace oomless::launch {
+namespace {
+
+void write_setting(const char* path, const std::string& value) {
+  const Descriptor file(::open(path, O_WRONLY | O_CLOEXEC));
+  require(file && write_all(file.get(), value) ? 0 : -1, fmt::format("write {}", path));
+}
+
+std::vector<sockaddr> own_addresses() {
+  std::vector<sockaddr> addresses;
+  ifaddrs* interfaces = nullptr;
+  if (::getifaddrs(&interfaces) != 0) return addresses;
+  for (const ifaddrs* entry = interfaces; entry; entry = entry->ifa_next) {
+    if (entry->ifa_addr && entry->ifa_addr->sa_family == AF_INET && !(entry->ifa_flags & IFF_LOOPBACK)) {
+      addresses.push_back(*entry->ifa_addr);
+    }
+  }
+  ::freeifaddrs(interfaces);
+  return addresses;
+}
+
+// The loopback also answers at the machine's addresses, which a command may give as MASTER_ADDR.
+void start_loopback(const std::vector<sockaddr>& addresses) {
+  const Descriptor control(::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  ifreq request{};
+  fmt::format_to(request.ifr_name, "lo");
+  request.ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING;
+  require(::ioctl(control.get(), SIOCSIFFLAGS, &request), "start the loopback");
+  const sockaddr one_host{AF_INET, {0, 0, -1, -1, -1, -1}};
+  for (std::size_t index = 0; index < addresses.size(); ++index) {
+    fmt::format_to(request.ifr_name, "lo:{}", index);
+    request.ifr_addr = addresses[index];
+    ::ioctl(control.get(), SIOCSIFADDR, &request);
+    request.ifr_netmask = one_host;
+    ::ioctl(control.get(), SIOCSIFNETMASK, &request);
+  }
+}
+
+}  // namespace
+
+void enter_namespaces(const OverlayPlan& plan) {
+  const std::vector<sockaddr> addresses = own_addresses();
+  const uid_t user = ::geteuid();
+  const gid_t group = ::getegid();
+  require(::unshare(CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC | (plan.privileged ? 0 : CLONE_NEWUSER)),
+          plan.privileged ? "create namespaces" : "create a user namespace");
+  if (!plan.privileged) {
+    write_setting("/proc/self/setgroups", "deny");
+    write_setting("/proc/self/uid_map", fmt::format("{0} {0} 1", user));
+    write_setting("/proc/self/gid_map", fmt::format("{0} {0} 1", group));
+  }
+  start_loopback(addresses);
+  enter_overlays(plan);
+}
+
+}  // namespace oomless::launch

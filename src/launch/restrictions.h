@@ -1,0 +1,13 @@
+// The way without namespaces: the kernel refuses every change outside the sandbox's folder and every connection,
+// unless the preloaded library has redirected or checked it.
+#pragma once
+
+#include <filesystem>
+
+namespace oomless::launch {
+
+// Both act on the calling process and its children for good, and throw UserError where the kernel lacks the means.
+void restrict_with_landlock(const std::filesystem::path& folder);
+void restrict_with_seccomp_alone();
+
+}  // namespace oomless::launch

@@ -1,0 +1,20 @@
+// The ways to confine a command, and the choice among them.
+#pragma once
+
+#include <filesystem>
+
+#include "launch/child.h"
+
+namespace oomless::launch {
+
+enum class Way { kNamespaces, kUserNamespaces, kLandlock, kSeccomp };
+
+inline bool uses_namespaces(Way way) { return way == Way::kNamespaces || way == Way::kUserNamespaces; }
+
+// Tries them, best first; $OOMLESS_SANDBOX narrows the choice. Throws UserError if none works.
+Way choose_way(const std::filesystem::path& folder);
+// Confines the calling process, which is about to become `command`.
+void confine(Way way, const std::filesystem::path& folder, const Command& command);
+std::filesystem::path library_for(Way way);
+
+}  // namespace oomless::launch
