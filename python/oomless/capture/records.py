@@ -1,0 +1,87 @@
+"""The capture file, which src/verify/capture.cpp reads. Each record is one line of tab-separated fields (kind, step,
+type, shape, size in bytes, name), followed by the tensor's bytes."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import os
+from typing import Any, NamedTuple
+
+import torch
+
+
+def _stored_form(tensor: Any) -> Any:
+    """Dense, on the host, and widened without loss to one of three types."""
+    tensor = tensor.detach()
+    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    tensor = tensor.cpu() if tensor.layout is torch.strided else tensor.cpu().to_dense()
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    if tensor.dtype != torch.float64:
+        tensor = tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
+    return tensor.as_subclass(torch.Tensor).contiguous()
+
+
+def _shape_text(tensor: Any) -> str:
+    return ",".join(map(str, tensor.shape))
+
+
+def _memory(tensor: Any) -> Any:
+    return (ctypes.c_char * (tensor.numel() * tensor.element_size())).from_address(tensor.data_ptr())
+
+
+class Writer:
+    def __init__(self, folder: str, rank: int) -> None:
+        """A command may train twice, one process after the other."""
+        earlier = sum(name.startswith(f"{rank}-") and name.endswith(".capture") for name in os.listdir(folder))
+        self.name = f"{rank}-{earlier}.capture"
+        self._file = open(os.path.join(folder, self.name), "wb")  # noqa: SIM115
+
+    def write(self, kind: str, step: int, name: str, tensor: Any) -> None:
+        tensor = _stored_form(tensor)
+        content = _memory(tensor)
+        fields = kind, step, str(tensor.dtype).rpartition(".")[2], _shape_text(tensor), len(content), name
+        self._file.write("\t".join(map(str, fields)).replace("\n", " ").encode() + b"\n")
+        self._file.write(content)
+        self._file.flush()
+
+
+class _Stored(NamedTuple):
+    dtype: str
+    shape: str
+    offset: int
+
+
+class Reference:
+    """The capture of the run that this one is compared with."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._records: dict[tuple[str, int], dict[str, _Stored]] = collections.defaultdict(dict)
+        with open(path, "rb") as file:
+            while (line := file.readline()).endswith(b"\n"):
+                kind, step, dtype, shape, size, name = line[:-1].decode().split("\t", 5)
+                self._records[kind, int(step)][name] = _Stored(dtype, shape, file.tell())
+                file.seek(int(size), os.SEEK_CUR)
+
+    def renaming(self, kind: str, step: int, tensors: dict[str, Any]) -> dict[str, str]:
+        """A patch may rename modules. Tensors whose names are new, in the same order and shapes, get the old ones."""
+        theirs = {name: stored for name, stored in self._records[kind, step].items() if name not in tensors}
+        ours = {name: tensor for name, tensor in tensors.items() if name not in self._records[kind, step]}
+        alike = [stored.shape for stored in theirs.values()] == list(map(_shape_text, ours.values()))
+        return dict(zip(ours, theirs)) if alike else {}
+
+    def impose(self, kind: str, step: int, name: str, tensor: Any) -> None:
+        """Gives the tensor the reference's value, so that rounding does not add up from step to step."""
+        stored = self._records[kind, step].get(name)
+        if stored is None or tensor.layout is not torch.strided or tensor.is_complex():
+            return
+        target = tensor.data.to_local() if hasattr(tensor, "to_local") else tensor.data
+        if stored.shape != _shape_text(target):
+            return
+        value = torch.empty(target.shape, dtype=getattr(torch, stored.dtype), device="cpu")
+        with open(self._path, "rb") as file:
+            file.seek(stored.offset)
+            file.readinto(_memory(value))
+        if not torch.equal(value.to(target.dtype), target.cpu()):
+            target.copy_(value)

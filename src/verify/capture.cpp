@@ -1,0 +1,92 @@
+#include "verify/capture.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <fstream>
+#include <sstream>
+
+#include "base/error.h"
+
+namespace oomless::verify {
+namespace {
+
+constexpr std::array<std::string_view, 10> kKindNames{"loss",   "norm",  "start",  "gradient", "parameter",
+                                                      "buffer", "other", "output", "fact",     "end"};
+constexpr int kMostSteps = 1'000'000;
+
+template <typename Number>
+std::vector<double> widened(std::string_view bytes) {
+  std::vector<Number> numbers(bytes.size() / sizeof(Number));
+  if (!numbers.empty()) std::memcpy(numbers.data(), bytes.data(), numbers.size() * sizeof(Number));
+  return {numbers.begin(), numbers.end()};
+}
+
+}  // namespace
+
+Capture::Capture(std::filesystem::path path) : path_(std::move(path)) {
+  std::ifstream file(path_, std::ios::binary);
+  if (!file) throw UserError("Cannot read the recorded numbers in " + path_.string() + ".");
+  const auto file_size = static_cast<Bytes>(std::filesystem::file_size(path_));
+  for (std::string line; std::getline(file, line) && !file.eof();) {
+    std::istringstream fields(line);
+    std::string kind;
+    int step = 0;
+    Record record;
+    fields >> kind >> step >> record.type;
+    std::getline(fields.ignore(), record.shape, '\t') >> record.size;
+    std::getline(fields.ignore(), record.name);
+    const auto* known = std::ranges::find(kKindNames, kind);
+    if (!fields || known == kKindNames.end() || record.size < 0 || step < 1 || step > kMostSteps) {
+      throw UserError("The recorded numbers in " + path_.string() + " are damaged.");
+    }
+    record.offset = file.tellg();
+    if (record.size > file_size - record.offset) break;
+    file.seekg(record.size, std::ios::cur);
+    records_[{static_cast<Kind>(known - kKindNames.begin()), step}].push_back(std::move(record));
+    last_step_ = std::max(last_step_, step);
+  }
+}
+
+const std::vector<Record>& Capture::records(Kind kind, int step) const {
+  static const std::vector<Record> none;
+  const auto found = records_.find({kind, step});
+  return found == records_.end() ? none : found->second;
+}
+
+std::string Capture::bytes(const Record& record) const {
+  std::string content(static_cast<std::size_t>(record.size), '\0');
+  std::ifstream file(path_, std::ios::binary);
+  if (!file.seekg(record.offset).read(content.data(), record.size)) {
+    throw UserError("Cannot read the recorded numbers in " + path_.string() + ".");
+  }
+  return content;
+}
+
+std::vector<double> Capture::values(const Record& record) const {
+  const std::string content = bytes(record);
+  if (record.type == "float32") return widened<float>(content);
+  return record.type == "float64" ? widened<double>(content) : widened<std::int64_t>(content);
+}
+
+std::map<std::string, std::int64_t> Capture::facts() const {
+  std::map<std::string, std::int64_t> facts;
+  for (int step = 1; step <= last_step_; ++step) {
+    for (const Record& record : records(Kind::fact, step)) {
+      for (const double value : values(record)) {
+        facts[record.name] = std::max(facts[record.name], static_cast<std::int64_t>(value));
+      }
+    }
+  }
+  return facts;
+}
+
+Captures read_captures(const std::filesystem::path& folder) {
+  Captures captures;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (entry.path().extension() == ".capture") captures.emplace(entry.path().stem().string(), Capture(entry.path()));
+  }
+  return captures;
+}
+
+}  // namespace oomless::verify

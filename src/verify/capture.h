@@ -1,0 +1,56 @@
+// The numbers that one process recorded. python/oomless/capture/records.py writes the file.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/units.h"
+
+namespace oomless::verify {
+
+enum class Kind : std::uint8_t {
+  loss,       // what each backward pass started from
+  norm,       // the gradient's norm before clipping
+  start,      // a parameter before its first update
+  gradient,   // as the optimizer got it
+  parameter,  // after the update
+  buffer,
+  other,   // at the end: a parameter that no optimizer has stepped
+  output,  // of a module, in a run that has not begun to train
+  fact,    // "torch.bfloat16", or "slice_call MODULE" with the number of slices
+  end
+};
+
+struct Record {
+  std::string name, type, shape;
+  Bytes offset = 0, size = 0;
+};
+
+class Capture {
+ public:
+  // A last record that is cut short is left out. Throws UserError for anything else that is wrong.
+  explicit Capture(std::filesystem::path path);
+
+  [[nodiscard]] int last_step() const { return last_step_; }
+  // In the order of recording.
+  [[nodiscard]] const std::vector<Record>& records(Kind kind, int step) const;
+  [[nodiscard]] std::string bytes(const Record& record) const;
+  [[nodiscard]] std::vector<double> values(const Record& record) const;
+  // The largest value of each.
+  [[nodiscard]] std::map<std::string, std::int64_t> facts() const;
+
+ private:
+  std::filesystem::path path_;
+  std::map<std::pair<Kind, int>, std::vector<Record>> records_;
+  int last_step_ = 0;
+};
+
+// By file name, which starts with the rank.
+using Captures = std::map<std::string, Capture>;
+Captures read_captures(const std::filesystem::path& folder);
+
+}  // namespace oomless::verify
