@@ -82,7 +82,7 @@ def keys_first(q, k, v, bias):
 
 def baddbmm_with_ignored_input(q, k, v, bias):
     q, k, v = (t.flatten(0, 1) for t in (q, k, v))
-    scores = torch.baddbmm(q.new_empty(()).expand(B * H, L, S), q, k.transpose(-1, -2), beta=0, alpha=0.5)
+    scores = torch.baddbmm(torch.empty(B * H, L, S, dtype=q.dtype), q, k.transpose(-1, -2), beta=0, alpha=0.5)
     return torch.bmm(scores.softmax(dim=-1).to(q.dtype), v)
 
 

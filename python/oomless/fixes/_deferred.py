@@ -209,6 +209,19 @@ def defer(call: Call, product: Product, settings: Settings) -> Any:
     return None
 
 
+def defer_empty(call: Call, settings: Settings) -> Any:
+    """Code that calls `baddbmm` with beta=0 first asks for a tensor as large as the scores, which nothing reads."""
+    if not set(call.kwargs) <= {"dtype", "device"}:
+        return None
+    form = torch.empty(*call.args, **{**call.kwargs, "device": "meta"})
+    if form.dim() != 3 or not form.is_floating_point() or form.numel() * form.element_size() <= settings.from_bytes:
+        return None
+    with torch._C.DisableTorchFunctionSubclass(), busy:
+        zeros = torch.zeros((), **call.kwargs).expand(form.shape)
+        rule = Rule(Call("clone", torch.clone, (zeros,), {}), lambda _: -2, -2)
+        return _stand_in([_node(rule, form.shape[-2])], None, settings)
+
+
 def _node(rule: Rule, length: int, pick: int | None = None) -> Node:
     sources: list[Node | Leaf] = []
     for tensor in nested.tensors_in(rule.call[2:]):

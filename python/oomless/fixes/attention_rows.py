@@ -14,7 +14,7 @@ from typing import Any, Callable
 
 import torch
 
-from oomless import naming
+from oomless import naming, nested
 from oomless.fixes import EXERCISE, Fix, _calls, _deferred, _fused_attention
 from oomless.fixes._products import product_of
 from oomless.fixes._row_graph import busy
@@ -41,6 +41,8 @@ class Deferring(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, kinds: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         call = _deferred.call_of(function, args, kwargs)
+        if call.name == "baddbmm" and args and call.kwargs.get("beta") == 0:
+            kinds = map(type, nested.tensors_in((args[1:], call.kwargs)))  # the first argument is ignored
         if not busy.depth and set(kinds) <= {torch.Tensor, torch.nn.Parameter}:
             result = self._instead(call)
             if result is not None:
@@ -52,6 +54,8 @@ class Deferring(torch.overrides.TorchFunctionMode):
         if call.name == "multi_head_attention_forward":
             with self:
                 return _seen_inside(call.function)(*call.args, **call.kwargs)
+        if call.function is torch.empty:
+            return _deferred.defer_empty(call, self.settings)
         if call.name == "scaled_dot_product_attention":
             outcome = _fused_attention.unfused_by_rows(call, self.settings.block_bytes, self.settings.from_bytes)
             if outcome is not None:

@@ -1,0 +1,268 @@
+#include <algorithm>
+#include <set>
+
+#include "plan/slicing/flow.h"
+#include "plan/slicing/slicing.h"
+#include "plan/time_model.h"
+
+namespace oomless::plan::slicing {
+namespace {
+
+using trace::Call;
+using trace::Tensor;
+
+// A call that holds less than this part of the budget is left to the exact fixes.
+constexpr int kWorthSlicing = 16;
+// The parts of the budget that one slice may be offered.
+constexpr int kShares[] = {2, 4, 8, 16, 48};
+constexpr std::size_t kMostCutsTried = 48;
+
+using Ranks = std::map<std::string, std::int64_t>;
+
+Ranks ranks_of(const trace::Process& process, const Call& call) {
+  Ranks ranks;
+  for (const auto& [name, tensor] : arguments_of(call)) ranks[name] = std::ssize(process.layouts[tensor->layout].shape);
+  return ranks;
+}
+
+// The most that the call's own tensors take at once.
+Bytes working_set(const Subject& subject, const Call& call) {
+  Bytes held = 0, most = 0;
+  for (Id id = call.begin; id < call.end; ++id) {
+    const trace::Event& event = subject.process.events[id];
+    if (event.kind != trace::Event::Kind::allocate && event.kind != trace::Event::Kind::free) continue;
+    const trace::Block& block = subject.process.blocks[event.index];
+    if (block.device != subject.device || block.allocated < call.begin) continue;
+    held += event.kind == trace::Event::Kind::allocate ? block.size : -block.size;
+    most = std::max(most, held);
+  }
+  return most;
+}
+
+// Each dimension of each argument, with the other arguments whole or cut where their extents allow.
+std::vector<Cuts> possible_cuts(const trace::Process& process, const Call& call) {
+  auto arguments = arguments_of(call);
+  const auto shape = [&](const auto& argument) -> const auto& {
+    return process.layouts[argument.second->layout].shape;
+  };
+  std::vector<Cuts> all;
+  for (const auto& seed : arguments) {
+    for (std::int64_t dim = 0; dim < std::ssize(shape(seed)); ++dim) {
+      const std::int64_t length = shape(seed)[dim];
+      if (length < 2) continue;
+      std::vector<Cuts> choices{{{seed.first, dim}}};
+      for (const auto& other : arguments) {
+        if (other.first == seed.first) continue;
+        std::vector<Cuts> extended;
+        for (const Cuts& choice : choices) {
+          for (std::int64_t along = 0; along < std::ssize(shape(other)); ++along) {
+            const std::int64_t extent = shape(other)[along];
+            if (extent == length || (along == 0 && dim == 0 && extent > length && extent % length == 0)) {
+              extended.emplace_back(choice)[other.first] = along;
+            }
+          }
+          extended.push_back(choice);
+        }
+        extended.resize(std::min(extended.size(), kMostCutsTried));
+        choices = std::move(extended);
+      }
+      for (Cuts& choice : choices) {
+        if (std::ranges::find(all, choice) == all.end()) all.push_back(std::move(choice));
+      }
+    }
+  }
+  return all;
+}
+
+// One way to slice a module, shown to be safe in every call that it would apply to.
+class Slicing {
+ public:
+  Slicing(const Subject& subject, const Uses& uses, Cuts cuts)
+      : subject_(subject), process_(subject.process), uses_(uses), cuts_(std::move(cuts)) {}
+
+  // The largest call comes first.
+  bool holds_in(const std::vector<const Call*>& calls) {
+    for (const Call* call : calls) {
+      const std::int64_t length = length_of(process_, *call, cuts_);
+      if (length == 0) continue;  // it runs whole
+      std::optional<Flow> flow = length == 1 && !flows_.empty() ? Flow{1} : follow(uses_, *call, cuts_);
+      if (!flow || (flows_.empty() && flow->joins.empty())) return false;
+      if (!flows_.empty() && !flow->joins.empty() && flow->joins != flows_[0].second.joins) return false;
+      flows_.emplace_back(call, std::move(*flow));
+    }
+    return !flows_.empty();
+  }
+
+  // Of the largest call: the part of its new memory that does not shrink, however thin the slices.
+  [[nodiscard]] double whole_part() const {
+    const auto& [call, flow] = flows_[0];
+    double whole = 0, all = 1;
+    for (Id id = call->first_op; id < call->end_op; ++id) {
+      for (const Id block : uses_.made[id]) {
+        const auto size = static_cast<double>(process_.blocks[block].size);
+        whole += flow.ops.contains(id) ? size / static_cast<double>(flow.length) : size;
+        all += size;
+      }
+    }
+    return whole / all;
+  }
+
+  void add_candidates(Bytes largest, std::vector<Candidate>& candidates) const {
+    const auto& [call, flow] = flows_[0];
+    std::set<std::int64_t> sizes;
+    for (const int share : kShares) {
+      const std::int64_t count = std::max<std::int64_t>(2, largest * share / std::max<Bytes>(subject_.budget, 1) + 1);
+      sizes.insert((flow.length + count - 1) / count);
+    }
+    for (const std::int64_t size : sizes) {
+      const std::int64_t elements = cut_elements(*call) / flow.length * size;
+      Candidate candidate{fix(elements), {}, "slice_call " + process_.modules[call->module].name};
+      for (const auto& [each, its_flow] : flows_) add_effect(*each, its_flow, elements, candidate.effect);
+      candidates.push_back(std::move(candidate));
+    }
+  }
+
+ private:
+  [[nodiscard]] std::int64_t cut_elements(const Call& call) const {
+    std::int64_t elements = 0;
+    for (const auto& [name, tensor] : arguments_of(call)) {
+      if (cuts_.contains(name)) elements += process_.layouts[tensor->layout].elements();
+    }
+    return std::max<std::int64_t>(elements, 1);
+  }
+
+  [[nodiscard]] Fix fix(std::int64_t elements) const {
+    const auto& [call, flow] = flows_[0];
+    const trace::Module& module = process_.modules[call->module];
+    std::map<std::string, std::int64_t> outputs;
+    for (const std::int64_t dim : flow.joins) outputs.emplace(std::to_string(outputs.size()), dim);
+    Fix fix{.id = "slice_call", .kind = FixClass::rounding, .target = module.name};
+    fix.options = {{"type", module.type},
+                   {"ranks", ranks_of(process_, *call)},
+                   {"inputs", cuts_},
+                   {"outputs", outputs},
+                   {"elements", elements}};
+    if (std::ranges::none_of(flows_, [](const auto& entry) { return entry.first->training; })) {
+      fix.options["training"] = false;
+    }
+    return fix;
+  }
+
+  void add_effect(const Call& call, const Flow& flow, std::int64_t elements, Effect& effect) const {
+    // As python/oomless/fixes/_slices.py counts them.
+    const std::int64_t most = std::max<std::int64_t>(1, elements * flow.length / cut_elements(call));
+    const std::int64_t count = (flow.length + most - 1) / most, size = (flow.length + count - 1) / count;
+    const auto shrink = [&](Id block) {
+      effect.resized.push_back({block, process_.blocks[block].size / flow.length * size});
+    };
+    const std::vector<Id> backward = uses_.backward_of({call.first_op, call.end_op});
+    Bytes results = 0;
+    for (Id id = call.first_op; id < call.end_op; ++id) {
+      const trace::Op& op = process_.ops[id];
+      const double repeated = flow.ops.contains(id) ? weight_seconds(op) : work_of(process_, op, subject_.card).seconds;
+      effect.seconds += static_cast<double>(count - 1) * (backward.empty() ? 1 : 4) * repeated;
+      if (!flow.ops.contains(id)) continue;
+      for (const Id block : uses_.made[id]) {
+        if (std::ranges::find(call.outputs, block, &Tensor::block) == call.outputs.end()) {
+          shrink(block);
+        } else {
+          results += process_.blocks[block].size;
+          // The whole result exists from the first slice on.
+          effect.extra.push_back({process_.blocks[block].size, call.begin, process_.blocks[block].allocated - 1});
+          effect.extra.push_back({process_.blocks[block].size / count, process_.blocks[block].allocated, call.end});
+        }
+      }
+    }
+    effect.seconds += 2 * static_cast<double>(results) / (subject_.card.memory_gb_per_s * 1e9);
+    if (backward.empty()) return;
+
+    Recomputation recomputation{{call.first_op, call.end_op}, {}};
+    Bytes gradients = results;  // of the results and of the cut arguments: whole until the last slice is done
+    for (const auto& [name, tensor] : arguments_of(call)) {
+      if (tensor->block != kNone) recomputation.inputs.push_back(tensor->block);
+      if (tensor->requires_grad && cuts_.contains(name)) gradients += process_.layouts[tensor->layout].bytes();
+    }
+    if (!uses_.in_backward(call.begin)) effect.recomputed.push_back(std::move(recomputation));
+    add_backward(flow, backward, gradients, shrink, effect);
+  }
+
+  template <typename Shrink>
+  void add_backward(const Flow& flow, const std::vector<Id>& backward, Bytes gradients, const Shrink& shrink,
+                    Effect& effect) const {
+    const Id first = process_.ops[backward.front()].event, last = process_.ops[backward.back()].event;
+    const Id after = backward.back() + 2 < process_.ops.size() ? process_.ops[backward.back() + 2].event : last;
+    for (Id id = backward.front(); id <= backward.back(); ++id) {
+      const Id forward = process_.ops[id].forward;
+      if (forward == kNone || (!flow.ops.contains(forward) && !only_views(process_, process_.ops[forward]))) continue;
+      for (const Id block : uses_.made[id]) {
+        const trace::Block& made = process_.blocks[block];
+        if (made.role == trace::Role::gradients || made.size / flow.length == 0) continue;
+        shrink(block);
+        if (made.freed > after) effect.extra.push_back({made.size, last + 1, std::min<Id>(made.freed, last_event())});
+      }
+    }
+    effect.extra.push_back({gradients, first, last});
+  }
+
+  [[nodiscard]] Id last_event() const { return static_cast<Id>(process_.events.size() - 1); }
+
+  // Each slice launches the operator and reads its weights again.
+  [[nodiscard]] double weight_seconds(const trace::Op& op) const {
+    double bytes = 0;
+    for_each_input(op, [&](std::size_t, const Tensor& tensor) {
+      if (tensor.block != kNone && process_.blocks[tensor.block].role == trace::Role::weights) {
+        bytes += static_cast<double>(process_.layouts[tensor.layout].bytes());
+      }
+    });
+    return kLaunchSeconds + bytes / (subject_.card.memory_gb_per_s * 1e9);
+  }
+
+  const Subject& subject_;
+  const trace::Process& process_;
+  const Uses& uses_;
+  Cuts cuts_;
+  std::vector<std::pair<const Call*, Flow>> flows_;
+};
+
+void add_module(const Subject& subject, const Uses& uses, std::vector<const Call*> calls,
+                std::vector<Candidate>& candidates) {
+  Bytes largest = 0;
+  for (const Call*& call : calls) {
+    if (const Bytes size = working_set(subject, *call); size > largest && !call->outputs.empty()) {
+      largest = size;
+      std::swap(call, calls[0]);
+    }
+  }
+  if (largest == 0 || largest < subject.budget / kWorthSlicing) return;
+  const Ranks ranks = ranks_of(subject.process, *calls[0]);
+  std::erase_if(calls, [&](const Call* call) { return ranks_of(subject.process, *call) != ranks; });
+
+  std::optional<Slicing> best;
+  for (Cuts& cuts : possible_cuts(subject.process, *calls[0])) {
+    Slicing slicing(subject, uses, std::move(cuts));
+    // An earlier dimension gives slices that are dense in memory, so a later one must be clearly better.
+    if (slicing.holds_in(calls) && (!best || slicing.whole_part() < best->whole_part() - 0.02)) {
+      best.emplace(std::move(slicing));
+    }
+  }
+  if (best) best->add_candidates(largest, candidates);
+}
+
+}  // namespace
+
+std::vector<Candidate> sliced_calls(const Subject& subject) {
+  const Uses uses(subject.process);
+  std::vector<std::vector<const Call*>> by_module(subject.process.modules.size());
+  for (const Call& call : subject.process.calls) {
+    if (call.module != kNone && call.end != kNone) by_module[call.module].push_back(&call);
+  }
+  std::vector<Candidate> candidates;
+  for (Id module = 0; module < by_module.size(); ++module) {
+    // A wrapper such as DDP must see each call once.
+    if (subject.process.modules[module].name.ends_with('>')) continue;
+    add_module(subject, uses, std::move(by_module[module]), candidates);
+  }
+  return candidates;
+}
+
+}  // namespace oomless::plan::slicing
