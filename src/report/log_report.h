@@ -1,0 +1,14 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+
+#include "oomlog/log.h"
+#include "report/style.h"
+
+namespace oomless::report {
+
+std::string log_text(const oomlog::Log& log, const Style& style);
+nlohmann::ordered_json log_json(const oomlog::Log& log);
+
+}  // namespace oomless::report
