@@ -17,7 +17,7 @@ EXERCISE = bool(os.environ.get("OOMLESS_PLAN_EXERCISE"))
 
 _FORMAT = 1
 _BEFORE_TORCH = {"allocator_settings"}
-_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]+))\}")  # as in a shell: {0..11} or {norm,act,conv}
 _applied: list[Fix] | None = None
 
 
@@ -44,11 +44,12 @@ class Fix:
 
 
 def _expand(target: str) -> list[str]:
-    found = _RANGE.search(target)
+    found = _BRACES.search(target)
     if found is None:
         return [target]
+    parts = found[3].split(",") if found[3] else range(int(found[1]), int(found[2]) + 1)
     ends = _expand(target[found.end() :])
-    return [f"{target[: found.start()]}{n}{end}" for n in range(int(found[1]), int(found[2]) + 1) for end in ends]
+    return [f"{target[: found.start()]}{part}{end}" for part in parts for end in ends]
 
 
 def _read(path: str) -> list[Fix]:

@@ -19,7 +19,10 @@ from oomless.fixes import Fix
 Wrapper = Callable[[Any, Callable[..., Any], tuple, dict], Any]
 
 # Of several wrappers on one module, the lowest is outermost.
-OFFLOAD, RECOMPUTE, SLICE, FETCH = range(4)
+OFFLOAD, RECOMPUTE_RUN, RECOMPUTE, SLICE, FETCH = range(5)
+
+# Each is called before every call of a module that has no parent.
+before_root_call: list[Callable[[], None]] = []
 
 _wanted: dict[str, list[tuple[Fix, Callable[[Any, str], None]]]] = {}
 _wrappers: dict[int, list[tuple[int, Wrapper]]] = {}
@@ -80,8 +83,11 @@ def _wrap_calls() -> None:
         entry = naming.named(module)
         if _fresh:
             _attach()
-        if _has_optimizer and not _roots_checked and entry.parent is None and _trains(module):
-            _require_roots()
+        if entry.parent is None:
+            if _has_optimizer and not _roots_checked and _trains(module):
+                _require_roots()
+            for action in before_root_call:
+                action()
         wrappers = _wrappers.get(id(module))
         if wrappers is None:
             return original(module, *args, **kwargs)
