@@ -60,6 +60,8 @@ struct Candidate {
   Effect effect;
   // Candidates with one non-empty key are alternatives, such as 4 or 16 slices of one module. At most one is chosen.
   std::string alternatives;
+  std::vector<std::string> claims;  // further such keys
+  std::vector<Fix> companions;      // go into the plan with it, and are part of its effect
 };
 
 // What a source of candidates is given. A source is a function `std::vector<Candidate>(const Subject&)`, listed in

@@ -1,0 +1,155 @@
+#include "plan/fitting.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <ctime>
+
+#include "base/text.h"
+#include "plan/slicing/slicing.h"
+
+namespace oomless::plan {
+namespace {
+
+constexpr int kMostMeasuredTrials = 4, kMostTrials = 8;
+constexpr double kSlowdownWorthAnotherTrial = 1.05;
+
+// The check's own uncertainty, within 2% to 5% of the card.
+Bytes margin_of(const analysis::Device& device) {
+  return std::clamp(device.uncertainty, device.capacity / 50, device.capacity / 20);
+}
+
+std::string_view last_line(std::string_view text) {
+  text = text.substr(0, text.find_last_not_of(" \n") + 1);
+  return text.substr(text.rfind('\n') + 1);
+}
+
+// Takes the fix that made the script fail out of the search, and says so.
+std::string rule_out_culprit(Planner& planner, const Plan& plan, std::string_view failure) {
+  // Fix.error in python/oomless/fixes/__init__.py writes this.
+  constexpr std::string_view kLead = "oomless cannot apply `", kMiddle = "` to `", kEnd = "`: ";
+  if (const std::size_t start = failure.rfind(kLead); start != std::string_view::npos) {
+    std::string_view line = failure.substr(start + kLead.size());
+    line = line.substr(0, line.find('\n'));
+    const std::size_t middle = line.find(kMiddle), end = line.find(kEnd);
+    if (middle < end && end != std::string_view::npos) {
+      const std::string_view id = line.substr(0, middle);
+      const std::string_view module = line.substr(middle + kMiddle.size(), end - middle - kMiddle.size());
+      planner.rule_out(id, module == kEverywhere ? "" : module);
+      return fmt::format("Left out {} for {}: {}", id, module, line.substr(end + kEnd.size()));
+    }
+  }
+  // Suspect the fix that is in the traceback, or else the first of those that reach deepest into the script.
+  const auto suspicion = [&](const Fix& fix) {
+    const std::size_t place = failure.rfind("fixes/" + fix.id + ".py");
+    return std::tuple(place == std::string_view::npos ? 0 : place, fix.id == "offload_module", fix.kind,
+                      fix.target != kEverywhere);
+  };
+  const std::string id = std::ranges::max(plan.fixes, {}, suspicion).id;
+  planner.rule_out(id);
+  return fmt::format("Left out {}, as the script failed under a plan with it: {}", id, last_line(failure));
+}
+
+class Fitter {
+ public:
+  Fitter(const trace::Trace& trace, const analysis::Result& unplanned, bool exact_only, Fitting& best)
+      : trace_(trace),
+        capacity_(unplanned.worst_device().capacity),
+        best_(best),
+        planner_(trace, unplanned, exact_only) {}
+
+  Proposal propose() { return planner_.propose(capacity_ - best_.margin - correction_); }
+
+  // Returns whether another trial is worth its time.
+  bool learn(const Proposal& proposal, const Trial& trial) {
+    if (!trial.result) {
+      best_.remarks.push_back(printable(rule_out_culprit(planner_, proposal.plan, trial.failure)));
+      return !best_.found;
+    }
+    if (rule_out_unsound_slicing(proposal.plan, *trial.trace)) return true;
+    const bool had_plan = best_.found;
+    keep_if_better(proposal, *trial.result);
+    const Bytes required = trial.result->worst_device().required, error = required - proposal.required;
+    if (++measured_ == kMostMeasuredTrials || trial.result->worst_device().growth) return false;
+    if (is_comfortable(best_.planned) && best_.found) {
+      // The estimate was too high, so a cheaper plan may do.
+      correction_ = error;
+      return !had_plan && measured_ == 1 && -error > capacity_ / 20 && proposal.slowdown > kSlowdownWorthAnotherTrial;
+    }
+    correction_ = std::max(error, correction_ + best_.margin / 2);
+    return proposal.reaches && required > capacity_ - best_.margin / 2;
+  }
+
+ private:
+  bool rule_out_unsound_slicing(const Plan& plan, const trace::Trace& planned) {
+    const auto busiest = [](const trace::Trace& trace) -> const trace::Process& {
+      return *std::ranges::max_element(trace.processes, {}, [](const trace::Process& one) { return one.ops.size(); });
+    };
+    bool any = false;
+    for (const Fix& fix : plan.fixes) {
+      if (fix.kind == FixClass::exact || !slicing::changed_a_constant(fix, busiest(trace_), busiest(planned))) continue;
+      planner_.rule_out(fix.id, fix.target);
+      best_.remarks.push_back(fmt::format("Left out {} for {}: it computes with the size of the sliced dimension.",
+                                          fix.id, printable(fix.target)));
+      any = true;
+    }
+    return any;
+  }
+
+  [[nodiscard]] bool is_comfortable(const analysis::Result& result) const {
+    return result.fits && result.worst_device().required <= capacity_ - best_.margin / 2;
+  }
+
+  void keep_if_better(const Proposal& proposal, const analysis::Result& result) {
+    const auto rank = [&](const Proposal& one, const analysis::Result& outcome) {
+      const bool comfortable = is_comfortable(outcome);
+      return std::tuple(!outcome.fits, !comfortable, comfortable ? one.slowdown : 0, outcome.worst_device().required);
+    };
+    if (rank(proposal, result) >= rank(best_.proposal, best_.planned)) return;
+    best_.proposal = proposal;
+    best_.planned = result;
+    best_.found = result.fits;
+  }
+
+  const trace::Trace& trace_;
+  Bytes capacity_;
+  Fitting& best_;
+  Planner planner_;
+  Bytes correction_ = 0;  // how much more the virtual run needed than the estimate
+  int measured_ = 0;
+};
+
+double processor_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
+
+void search(const trace::Trace& trace, const analysis::Result& unplanned, bool exact_only,
+            const std::function<Trial(const Plan&)>& try_plan, Fitting& best) {
+  double resumed = processor_seconds();
+  Fitter fitter(trace, unplanned, exact_only, best);
+  std::vector<std::vector<Fix>> tried{{}};
+  for (bool go_on = true; go_on && best.trials < kMostTrials;) {
+    const Proposal proposal = fitter.propose();
+    best.search_seconds += processor_seconds() - resumed;
+    if (std::ranges::find(tried, proposal.plan.fixes) != tried.end()) return;
+    tried.push_back(proposal.plan.fixes);
+    ++best.trials;
+    const Trial trial = try_plan(proposal.plan);
+    resumed = processor_seconds();
+    go_on = fitter.learn(proposal, trial);
+  }
+}
+
+}  // namespace
+
+Fitting fit(const trace::Trace& trace, const analysis::Result& unplanned, bool exact_only,
+            const std::function<Trial(const Plan&)>& try_plan) {
+  const analysis::Device& device = unplanned.worst_device();
+  Fitting best{.found = unplanned.fits, .planned = unplanned, .margin = margin_of(device)};
+  best.proposal = {.plan = {shell_words(trace.command), trace.card.name}, .required = device.required};
+  if (unplanned.fits) return best;
+  const bool host_is_full = unplanned.host.limit && unplanned.host.peak > *unplanned.host.limit;
+  if (!host_is_full && !device.growth) search(trace, unplanned, exact_only, try_plan, best);
+  if (!best.found) explain_failure(trace, exact_only, best);
+  return best;
+}
+
+}  // namespace oomless::plan

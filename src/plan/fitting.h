@@ -1,0 +1,43 @@
+// Proposes plans and tries them until one is confirmed.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "plan/planner.h"
+
+namespace oomless::plan {
+
+// A virtual run with a plan.
+struct Trial {
+  const trace::Trace* trace = nullptr;  // both null if the script failed
+  const analysis::Result* result = nullptr;
+  std::string failure;
+};
+
+// A change that would train something else, so it is never applied.
+struct Advice {
+  std::string id, text;
+  Bytes saves = 0;  // of what was allocated at the smallest peak; 0 if that cannot be said
+};
+
+struct Fitting {
+  bool found = false;
+  Proposal proposal;         // without `found`, the one that came nearest
+  analysis::Result planned;  // of the run with that plan
+  Bytes margin = 0;          // that the search aimed to leave
+  int trials = 0;
+  double search_seconds = 0;
+  std::vector<std::string> remarks;
+  std::string obstacle;  // without `found`
+  std::vector<Advice> advice;
+};
+
+Fitting fit(const trace::Trace& trace, const analysis::Result& unplanned, bool exact_only,
+            const std::function<Trial(const Plan&)>& try_plan);
+
+// Fills in `obstacle` and `advice` from `planned`.
+void explain_failure(const trace::Trace& trace, bool exact_only, Fitting& fitting);
+
+}  // namespace oomless::plan
