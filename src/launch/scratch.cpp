@@ -61,7 +61,8 @@ void remove_tree(const fs::path& path) {
 fs::path make_folder() {
   const char* chosen = std::getenv("TMPDIR");
   std::error_code ignored;
-  const fs::path parent = fs::canonical(chosen && fs::is_directory(chosen, ignored) ? chosen : "/tmp");
+  fs::path parent = fs::canonical(chosen && fs::is_directory(chosen, ignored) ? chosen : "/tmp");
+  if (parent.native().find_first_of(" :") != std::string::npos) parent = "/tmp";  // LD_PRELOAD cannot quote
   std::string name = parent / "oomless-XXXXXX";
   require(::mkdtemp(name.data()) ? 0 : -1, "create a temporary folder in " + parent.string());
   return name;

@@ -22,8 +22,10 @@ Path record(const Parts&... parts) {
 
 void claim(const Path& entry) { close_quietly(raw(SYS_open, entry.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600)); }
 
-void claim_socket(int socket) {
-  if (struct stat status; raw(SYS_fstat, socket, &status) == 0) claim(record(status.st_ino));
+ino_t inode_of(int socket) {
+  struct stat status {};
+  raw(SYS_fstat, socket, &status);
+  return status.st_ino;
 }
 
 unsigned long hash_of(std::string_view text) { return std::hash<std::string_view>()(text); }
@@ -65,6 +67,9 @@ bool is_own_port(bool stream, unsigned port) {
 class Address {
  public:
   Address(const sockaddr* address, socklen_t size) : address_(address), size_(size) {}
+  ~Address() {
+    if (folder_ >= 0) close_quietly(folder_);
+  }
   Address(const Address&) = delete;
   Address& operator=(const Address&) = delete;
 
@@ -76,14 +81,10 @@ class Address {
     return {reinterpret_cast<const sockaddr_un*>(address_)->sun_path, size_ - kNameOffset};
   }
 
-  // A socket's path is short, so it goes through a link to its folder in the layer.
+  // A socket's path must be short, so it goes by a descriptor of its folder in the layer.
   bool move_to(const char* real) {
-    Path folder(real), path(real);
-    if (path.view().size() >= sizeof moved_.sun_path) {
-      const Path link = record(hash_of(folder.drop_last_component().view()));
-      raw(SYS_symlink, folder.c_str(), link.c_str());
-      path = Path(link, path.view().substr(folder.view().size()));
-    }
+    folder_ = raw(SYS_open, Path(real).drop_last_component().c_str(), O_PATH | O_CLOEXEC);
+    const Path path("/proc/self/fd/", folder_, std::strrchr(real, '/'));
     if (path.view().size() >= sizeof moved_.sun_path) return fail(ENAMETOOLONG) == 0;
     size_ = kNameOffset + path.view().copy(moved_.sun_path, sizeof moved_.sun_path) + 1;
     address_ = reinterpret_cast<const sockaddr*>(&moved_);
@@ -116,6 +117,7 @@ class Address {
 
   const sockaddr* address_;
   socklen_t size_;
+  int folder_ = -1;
   sockaddr_un moved_{AF_UNIX, {}};
 };
 
@@ -126,16 +128,18 @@ REPLACE(int, socket, int family, int type, int protocol) {
   const bool internet = (family == AF_INET || family == AF_INET6) && (kind == SOCK_STREAM || kind == SOCK_DGRAM);
   if (!internet && family != AF_UNIX && family != AF_NETLINK) return fail(EACCES);
   const int socket = raw(SYS_socket, family, type, protocol);
-  if (internet && kind == SOCK_DGRAM) claim_socket(socket);
+  if (socket >= 0 && internet && kind == SOCK_DGRAM) claim(record(inode_of(socket)));
   return socket;
 }
 
 REPLACE(int, bind, int socket, const sockaddr* given, socklen_t size) {
   Address address(given, size);
   if (address.is_unix() && !address.is_abstract()) {
-    const int result = creating(AT_FDCWD, Path(address.name()).c_str(), [&](const char* real) {
+    const Path name(address.name());
+    const int result = creating(AT_FDCWD, name.c_str(), [&](const char* real) {
       return address.move_to(real) ? raw(SYS_bind, socket, address.get(), address.size()) : -1;
     });
+    if (result == 0) raw(SYS_symlink, name.c_str(), record("name-", inode_of(socket)).c_str());
     return result != 0 && errno == EEXIST ? fail(EADDRINUSE) : result;
   }
   if (raw(SYS_bind, socket, given, size) != 0) return -1;
@@ -144,7 +148,7 @@ REPLACE(int, bind, int socket, const sockaddr* given, socklen_t size) {
 }
 
 REPLACE(int, listen, int socket, int backlog) {
-  claim_socket(socket);
+  claim(record(inode_of(socket)));
   const int result = raw(SYS_listen, socket, backlog);
   if (result == 0) note_server(socket);
   return result;
@@ -153,14 +157,12 @@ REPLACE(int, listen, int socket, int backlog) {
 REPLACE(int, getsockname, int socket, sockaddr* address, socklen_t* size) {
   const socklen_t capacity = *size;
   if (raw(SYS_getsockname, socket, address, size) != 0) return -1;
-  const Address bound(address, std::min(capacity, *size));
-  Place place;
-  if (!bound.is_unix() || bound.is_abstract() || !locate(AT_FDCWD, Path(bound.name()).c_str(), Links::kKeep, place) ||
-      kNameOffset + place.name.view().size() >= std::min<std::size_t>(capacity, sizeof(sockaddr_un))) {
-    return 0;
-  }
-  *size = kNameOffset + place.name.view().size() + 1;
-  std::memcpy(reinterpret_cast<sockaddr_un*>(address)->sun_path, place.name.c_str(), *size - kNameOffset);
+  Path name;
+  if (capacity < sizeof(sockaddr_un) || address->sa_family != AF_UNIX) return 0;
+  if (!name.read_link(record("name-", inode_of(socket)).c_str())) return 0;
+  sockaddr_un given{AF_UNIX, {}};
+  *size = std::min(sizeof given, kNameOffset + name.view().copy(given.sun_path, sizeof given.sun_path) + 1);
+  std::memcpy(address, &given, sizeof given);
   return 0;
 }
 
