@@ -66,7 +66,7 @@ class Fitter {
       best_.remarks.push_back(printable(rule_out_culprit(planner_, proposal.plan, trial.failure)));
       return !best_.found;
     }
-    if (rule_out_unsound_slicing(proposal.plan, *trial.trace)) return true;
+    if (rule_out_unsound_slicing(proposal.by_module, *trial.trace)) return true;
     const bool had_plan = best_.found;
     keep_if_better(proposal, *trial.result);
     const Bytes required = trial.result->worst_device().required, error = required - proposal.required;
@@ -81,12 +81,12 @@ class Fitter {
   }
 
  private:
-  bool rule_out_unsound_slicing(const Plan& plan, const trace::Trace& planned) {
+  bool rule_out_unsound_slicing(const std::vector<Fix>& fixes, const trace::Trace& planned) {
     const auto busiest = [](const trace::Trace& trace) -> const trace::Process& {
       return *std::ranges::max_element(trace.processes, {}, [](const trace::Process& one) { return one.ops.size(); });
     };
     bool any = false;
-    for (const Fix& fix : plan.fixes) {
+    for (const Fix& fix : fixes) {
       if (fix.kind == FixClass::exact || !slicing::changed_a_constant(fix, busiest(trace_), busiest(planned))) continue;
       planner_.rule_out(fix.id, fix.target);
       best_.remarks.push_back(fmt::format("Left out {} for {}: it computes with the size of the sliced dimension.",

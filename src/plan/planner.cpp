@@ -90,7 +90,6 @@ std::set<std::string, std::less<>> early_roots(const Process& process) {
 std::string without_digits(std::string_view name) {
   std::string result(name);
   std::erase_if(result, [](unsigned char letter) { return std::isdigit(letter) != 0; });
-  for (std::size_t range = 0; (range = result.find("{..}")) != std::string::npos;) result.erase(range, 4);
   return result;
 }
 
@@ -192,8 +191,6 @@ std::vector<Fix> Planner::State::chosen_fixes() {
     if (std::ranges::none_of(fixes, is_same)) fixes.push_back(companion);
   }
   describe_targets(fixes);
-  fixes = join_ranges(std::move(fixes));
-  std::ranges::stable_sort(fixes, std::greater(), &Fix::saves);
   return fixes;
 }
 
@@ -228,7 +225,9 @@ Proposal Planner::propose(Bytes capacity) {
     if (needed <= room || search.peak() > budget) break;
     state.slack = std::max(state.slack + room / 200, needed - search.peak());
   }
-  Proposal proposal{.plan = {shell_words(state.trace.command), state.trace.card.name, state.chosen_fixes()}};
+  Proposal proposal{.by_module = state.chosen_fixes()};
+  proposal.plan = {shell_words(state.trace.command), state.trace.card.name, join_ranges(proposal.by_module)};
+  std::ranges::stable_sort(proposal.plan.fixes, std::greater(), &Fix::saves);
   if (state.may_expand) {
     // Without expandable segments, fragmentation turns on details that the model of a plan does not have.
     const Bytes plain = state.replayed(false, room);

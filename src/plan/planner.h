@@ -13,6 +13,7 @@ namespace oomless::plan {
 // The figures are estimates.
 struct Proposal {
   Plan plan;
+  std::vector<Fix> by_module;  // the plan's fixes before their targets were joined
   bool reaches = false;  // if not, this is the smallest that the search found
   Bytes required = 0;
   double slowdown = 1;
