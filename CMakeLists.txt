@@ -74,7 +74,8 @@ if(OOMLESS_TESTS)
 endif()
 
 # A component that needs more than its sources says so in its own file.
-file(GLOB components CONFIGURE_DEPENDS src/*/component.cmake benchmarks/component.cmake tests/*/component.cmake)
+file(GLOB components CONFIGURE_DEPENDS src/*/component.cmake benchmarks/component.cmake benchmarks/*/component.cmake
+     tests/*/component.cmake)
 foreach(component ${components})
   include(${component})
 endforeach()

@@ -1,0 +1,2 @@
+add_executable(oomless_plan_bench EXCLUDE_FROM_ALL ${CMAKE_CURRENT_LIST_DIR}/plan_bench.cpp)
+target_link_libraries(oomless_plan_bench PRIVATE oomless_core)

@@ -1,0 +1,73 @@
+// The planner alone, on a saved trace. Prints JSON.
+//   oomless_plan_bench search TRACE SIZE [--exact]    the plan for a capacity, unconfirmed, and the time to find it
+//   oomless_plan_bench price TRACE CARD [ID=TARGET...]  the time model's figures, for the run and for those fixes
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <ctime>
+#include <span>
+
+#include "analysis/analyse.h"
+#include "base/error.h"
+#include "plan/memory_model.h"
+#include "plan/planner.h"
+#include "plan/sources.h"
+#include "trace/reader.h"
+
+namespace {
+
+using namespace oomless;
+using Words = std::span<const std::string>;
+
+void search(trace::Trace& trace, Words words) {
+  trace.card.capacity = parse_bytes(words[0]);
+  const analysis::Result result = analysis::analyse(trace);
+  const std::clock_t start = std::clock();
+  const plan::Proposal proposal = plan::Planner(trace, result, words.back() == "--exact").propose(trace.card.capacity);
+  const double seconds = static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
+  std::size_t events = 0;
+  for (const trace::Process& process : trace.processes) events += process.events.size();
+  fmt::print(R"({{"seconds": {}, "events": {}, "reaches": {}, "required": {}, "slowdown": {}, "flops_ratio": {},)"
+             "\n\"plan\": {}}}\n",
+             seconds, events, proposal.reaches, proposal.required, proposal.slowdown, proposal.recomputed_flops_ratio,
+             plan::plan_text(proposal.plan));
+}
+
+void price(const trace::Trace& trace, Words words) {
+  const Card& card = find_card(words[0]);
+  const auto& process = *std::ranges::max_element(trace.processes, {}, [](const auto& one) { return one.ops.size(); });
+  const plan::Survey survey({process, 0, card, 1, card.capacity});
+  const plan::Candidates candidates = plan::all_candidates(survey, true);
+  plan::MemoryModel model(survey);
+  for (const std::string& word : words.subspan(1)) {
+    const auto found = std::ranges::find_if(candidates, [&](const plan::Candidate& candidate) {
+      return candidate.fix.id + "=" + candidate.fix.target == word && !candidate.fix.options.contains("share");
+    });
+    if (found == candidates.end()) throw UserError("The planner does not offer " + word);
+    model.set(model.add(found->effect), true);
+  }
+  const auto ends = std::ranges::count(process.events, trace::Event::Kind::step_end, &trace::Event::kind);
+  const auto steps = static_cast<double>(std::max<std::ptrdiff_t>(ends, 1));
+  const plan::Work work = survey.step_work();
+  fmt::print("{{\"step_seconds\": {}, \"step_flops\": {}, \"slowdown\": {}}}\n", work.seconds / steps,
+             work.flops / steps, 1 + model.added().seconds / work.seconds);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    const std::vector<std::string> words(argv, argv + argc);
+    if (words.size() < 4) throw UserError("The first lines of plan_bench.cpp give the usage.");
+    trace::Trace trace = trace::read_trace(words[2]);
+    if (words[1] == "search") {
+      search(trace, Words(words).subspan(3));
+    } else {
+      price(trace, Words(words).subspan(3));
+    }
+    return kYes;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return kCannot;
+  }
+}

@@ -1,0 +1,188 @@
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <random>
+#include <utility>
+
+#include "plan/search.h"
+#include "plan/sources.h"
+
+namespace oomless::plan {
+namespace {
+
+using trace::Event;
+using trace::Phase;
+
+constexpr std::int64_t kRows = 4096, kWidth = 1024;
+constexpr Bytes kActivation = kRows * kWidth * 4;
+constexpr int kBlocks = 8, kLayers = 4;
+
+// One training pass through blocks of square matrix products, each of which saves its input.
+class Chain {
+ public:
+  Chain() {
+    process.layouts = {{"float32", 4, {kRows, kWidth}, {kWidth, 1}}, {"float32", 4, {kWidth, kWidth}, {kWidth, 1}}};
+    process.operators = {{"aten::mm", {"self", "mat2"}}};
+    process.modules = {{"Net", "Net"}};
+    event(Event::Kind::phase, kNone);
+    Id x = allocate(kNone);
+    const Id root = begin_call(0, kNone, x);
+    for (int block = 0; block < kBlocks; ++block) {
+      process.modules.push_back({fmt::format("Net.{}", block), "Block", 0});
+      const Id call = begin_call(block + 1, root, x);
+      for (int layer = 0; layer < kLayers; ++layer) x = multiply(x, call, kNone);
+      end_call(call, x);
+    }
+    end_call(root, x);
+    release(x);
+    phase_ = Phase::backward;
+    x = allocate(kNone);
+    for (Id forward = kBlocks * kLayers; forward-- > 0;) {
+      const Id gradient = std::exchange(x, multiply(x, kNone, forward));
+      release(gradient);
+      release(process.ops[forward].saved[0]);
+    }
+    release(x);
+    event(Event::Kind::backward_end, kNone);
+  }
+
+  trace::Process process;
+
+ private:
+  Id event(Event::Kind kind, Id index) {
+    process.events.push_back({.kind = kind, .phase = phase_, .index = index});
+    return static_cast<Id>(process.events.size() - 1);
+  }
+  Id allocate(Id op) {
+    const auto id = static_cast<Id>(process.blocks.size());
+    process.blocks.push_back(
+        {.requested = kActivation, .size = kActivation, .allocated = event(Event::Kind::allocate, id), .op = op});
+    return id;
+  }
+  void release(Id block) { process.blocks[block].freed = event(Event::Kind::free, block); }
+  Id multiply(Id input, Id call, Id forward) {
+    const auto id = static_cast<Id>(process.ops.size());
+    trace::Op op{.op = 0, .event = event(Event::Kind::op, id), .call = call, .forward = forward};
+    op.arguments = {{trace::Argument::Kind::tensor, {{input, 0}}}, {trace::Argument::Kind::tensor, {{kNone, 1}}}};
+    op.outputs = {{allocate(id), 0}};
+    if (forward == kNone) op.saved = {input};
+    return process.ops.emplace_back(op).outputs[0].block;
+  }
+  Id begin_call(Id module, Id parent, Id input) {
+    const auto id = static_cast<Id>(process.calls.size());
+    process.calls.push_back({.module = module,
+                             .parent = parent,
+                             .begin = event(Event::Kind::call_begin, id),
+                             .first_op = static_cast<Id>(process.ops.size()),
+                             .inputs = {{"0", {{input, 0}}}},
+                             .grad_enabled = true});
+    return id;
+  }
+  void end_call(Id call, Id output) {
+    process.calls[call].end = event(Event::Kind::call_end, call);
+    process.calls[call].end_op = static_cast<Id>(process.ops.size());
+    process.calls[call].outputs = {{output, 0}};
+  }
+
+  Phase phase_ = Phase::forward;
+};
+
+class Planning : public testing::Test {
+ protected:
+  Planning() {
+    for (const Candidate& candidate : candidates)
+      choices.push_back({&candidate, {{&model, model.add(candidate.effect)}}});
+  }
+
+  void turn_on(const std::string& id, const std::string& target) {
+    const auto found = std::ranges::find_if(
+        candidates, [&](const Candidate& one) { return one.fix.id == id && one.fix.target == target; });
+    ASSERT_NE(found, candidates.end());
+    model.set(found - candidates.begin(), true);
+  }
+  Bytes peak() { return std::ranges::max(model.profile().stretch_peaks()); }
+  Search solved(Bytes activations, std::optional<Bytes> host) {
+    Search search({&model}, choices, survey.step_work().seconds);
+    search.solve({activations * kActivation, host});
+    return search;
+  }
+
+  static constexpr double kProductFlops = 2.0 * kRows * kWidth * kWidth;
+  Chain chain;
+  Card card{.capability = 80, .fp32_tflops = 20, .memory_gb_per_s = 1500, .pcie_generation = 4};
+  Survey survey{{chain.process, 0, card, 1, kGiB}};
+  Candidates candidates = all_candidates(survey, true);
+  MemoryModel model{survey};
+  std::vector<Choice> choices;
+};
+
+TEST_F(Planning, WithoutFixesTheModelIsTheTrace) {
+  EXPECT_EQ(peak(), (kBlocks * kLayers + 2) * kActivation);
+  EXPECT_EQ(survey.step_work().flops, 2 * kBlocks * kLayers * kProductFlops);
+}
+
+TEST_F(Planning, RecomputingKeepsOnlyInputsAndSkipsTheLastProduct) {
+  for (int block = 0; block < kBlocks; ++block) turn_on("recompute", fmt::format("Net.{}", block));
+  EXPECT_EQ(peak(), (kBlocks + kLayers - 1 + 2) * kActivation);
+  EXPECT_EQ(model.added().flops, kBlocks * (kLayers - 1) * kProductFlops);
+}
+
+TEST_F(Planning, ARunKeepsOneInput) {
+  const Bytes before = peak();
+  turn_on("recompute", "Net.{0..3}");
+  EXPECT_EQ(before - peak(), (4 * kLayers - 1) * kActivation);
+}
+
+TEST_F(Planning, OffloadingAroundRecomputationMovesOnlyItsInputs) {
+  for (int block = 0; block < kBlocks; ++block) turn_on("recompute", fmt::format("Net.{}", block));
+  turn_on("offload_activations", "Net");
+  EXPECT_EQ(model.host_bytes(), kBlocks * kActivation);
+  EXPECT_LT(peak(), (kLayers + 4) * kActivation);
+}
+
+TEST_F(Planning, AnyOrderOfSwitchingGivesTheSameModel) {
+  std::mt19937 random(candidates.size());
+  std::vector<bool> on(candidates.size());
+  for (int turn = 0; turn < 300; ++turn) {
+    const std::size_t index = random() % candidates.size();
+    if (candidates[index].fix.options.contains("run")) continue;  // runs may not overlap
+    model.set(index, on[index] = !on[index]);
+  }
+  MemoryModel fresh(survey);
+  for (std::size_t index = 0; index < candidates.size(); ++index)
+    fresh.set(fresh.add(candidates[index].effect), on[index]);
+  EXPECT_EQ(model.profile().excess(0), fresh.profile().excess(0));
+  EXPECT_EQ(model.host_bytes(), fresh.host_bytes());
+  EXPECT_NEAR(model.added().seconds, fresh.added().seconds, 1e-9);
+}
+
+TEST_F(Planning, NothingIsChosenWithinTheBudget) { EXPECT_TRUE(solved(34, std::nullopt).chosen().empty()); }
+
+TEST_F(Planning, ASmallSavingRecomputesLittle) {
+  const Search search = solved(28, 0);
+  EXPECT_LE(search.peak(), 28 * kActivation);
+  EXPECT_LE(search.added().flops, 7 * kProductFlops);
+  EXPECT_EQ(search.host_bytes(), 0);
+}
+
+TEST_F(Planning, TheHostReachesWhatRecomputationCannot) {
+  EXPECT_GT(solved(4, 0).peak(), 4 * kActivation);
+  for (std::size_t index = 0; index < candidates.size(); ++index) model.set(index, false);
+  EXPECT_LE(solved(4, std::nullopt).peak(), 4 * kActivation);
+}
+
+TEST(Recomputation, IsNotOfferedWhereAnInputIsOverwritten) {
+  Chain chain;
+  chain.process.operators.push_back({"aten::mm_", {"self", "mat2"}, 1});
+  chain.process.ops[kLayers].op = 1;
+  const Card card{.fp32_tflops = 20, .memory_gb_per_s = 1500};
+  std::vector<std::string> targets;
+  for (const Candidate& candidate : recompute_candidates(Survey({chain.process, 0, card, 1, kGiB})))
+    targets.push_back(candidate.fix.target);
+  EXPECT_THAT(targets, testing::IsSupersetOf({"Net.0", "Net.2", "Net.{0..1}"}));
+  EXPECT_THAT(targets, testing::Not(testing::Contains("Net.1")));
+}
+
+}  // namespace
+}  // namespace oomless::plan
