@@ -1,0 +1,209 @@
+// Memory that follows the size of the batch.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "analysis/analyse.h"
+#include "analysis/causes/rules.h"
+
+namespace oomless::analysis::causes {
+namespace {
+
+using trace::Block;
+
+Holding activations_at(const Evidence& evidence, const Moment& moment) {
+  return evidence.live_at(
+      moment.event, [&](const Block& block) { return block.role == Role::activations && !evidence.is_huge(block); });
+}
+
+// The repeated class of module, with modules of its own, that holds most: what one would recompute.
+std::string largest_block_type(const Evidence& evidence, const Holding& held) {
+  const trace::Process& process = evidence.process;
+  struct Share {
+    Bytes bytes = 0;
+    std::set<Id> modules;
+  };
+  std::map<std::string_view, Share> shares;
+  for (const Id id : held.blocks) {
+    const Block& block = process.blocks[id];
+    std::set<std::string_view> counted;
+    for (Id at = block.module, depth = 0; at != kNone && depth < 64; at = process.modules[at].parent, ++depth) {
+      const std::string& type = process.modules[at].type;
+      if (type == "ModuleList" || type == "Sequential" || !counted.insert(type).second) continue;
+      shares[type].bytes += block.size;
+      shares[type].modules.insert(at);
+    }
+  }
+  std::erase_if(shares, [](const auto& entry) { return entry.second.modules.size() < 2; });
+  const auto best = std::ranges::max_element(shares, {}, [](const auto& entry) { return entry.second.bytes; });
+  if (best == shares.end() || best->second.bytes < held.bytes / 4) return "";
+  return fmt::format(" The {} {} modules hold {} of them.", best->second.modules.size(), best->first,
+                     format_bytes(best->second.bytes));
+}
+
+// A step whose batch is much larger than the others, and the step to compare it with. Both count from 0.
+struct Outlier {
+  std::size_t usual, largest;
+};
+
+std::optional<Outlier> find_outlier(const Evidence& evidence) {
+  const std::vector<Moment>& steps = evidence.step_peaks;
+  if (evidence.device.growth || steps.size() < 2) return std::nullopt;
+  std::vector<std::size_t> order;
+  for (std::size_t step = 0; step < steps.size(); ++step) {
+    if (steps[step].event != kNone) order.push_back(step);
+  }
+  if (order.size() < 2) return std::nullopt;
+  const auto size = [&](std::size_t step) {
+    return steps[step].allocated - steps[step].state() - steps[step].of(Role::communication);
+  };
+  const std::size_t largest = *std::ranges::max_element(order, {}, size);
+  const bool fails_later = evidence.oom && evidence.oom->step > 1 &&
+                           (evidence.fails_in(Phase::forward) || evidence.fails_in(Phase::backward));
+  if (evidence.oom && !fails_later) return std::nullopt;
+  if (fails_later)
+    std::erase_if(order, [&](std::size_t step) { return std::cmp_greater_equal(step + 1, evidence.oom->step); });
+  if (order.empty()) return std::nullopt;
+  std::ranges::sort(order, {}, size);
+  const std::size_t usual = fails_later ? order.back() : order[order.size() / 2];
+  const Bytes extra = activations_at(evidence, steps[largest]).bytes - activations_at(evidence, steps[usual]).bytes;
+  const Bytes most_extra = std::max(extra, size(largest) - size(usual));
+  if (most_extra < size(usual) / 8 || most_extra < evidence.shortfall() / 2 ||
+      most_extra < evidence.peak.allocated / 20) {
+    return std::nullopt;
+  }
+  return Outlier{usual, largest};
+}
+
+// The outermost module call that is running at `event`, or else the last one before it.
+const trace::Call* root_call_at(const trace::Process& process, Id event, Id module = kNone) {
+  const trace::Call* found = nullptr;
+  for (const trace::Call& call : process.calls) {
+    if (call.begin > event) break;
+    if (call.parent == kNone && (module == kNone || call.module == module)) found = &call;
+  }
+  return found;
+}
+
+// How the inputs of the large step differ from those of a usual one; empty if they do not.
+std::string differing_inputs(const trace::Process& process, const trace::Call* large, Id usual_event) {
+  const trace::Call* usual = large ? root_call_at(process, usual_event, large->module) : nullptr;
+  for (std::size_t at = 0; usual && at < std::min(large->inputs.size(), usual->inputs.size()); ++at) {
+    const auto &now = large->inputs[at].tensors, &then = usual->inputs[at].tensors;
+    for (std::size_t item = 0; item < std::min(now.size(), then.size()); ++item) {
+      if (now[item].layout == kNone || then[item].layout == kNone || large->module == kNone) continue;
+      const trace::Layout &big = process.layouts[now[item].layout], &small = process.layouts[then[item].layout];
+      if (big.shape == small.shape) continue;
+      return fmt::format(" There {} gets {} instead of {}.", module_label(process, large->module), describe(big),
+                         describe(small));
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+Finding activations(const Evidence& evidence) {
+  const std::optional<Outlier> outlier = find_outlier(evidence);
+  const Moment& moment = outlier ? evidence.step_peaks[outlier->usual] : evidence.most_activations;
+  const bool fails_there = evidence.fails_in(Phase::forward) || evidence.fails_in(Phase::backward);
+  const bool tight =
+      evidence.is_tight(evidence.peak_in(Phase::forward)) || evidence.is_tight(evidence.peak_in(Phase::backward));
+  if (!fails_there && !tight) return std::nullopt;
+  const Holding held = activations_at(evidence, moment);
+  const Bytes huge = evidence.live_at(moment.event, [&](const Block& block) { return evidence.is_huge(block); }).bytes;
+  const Bytes rest = std::max(moment.allocated - held.bytes - huge, evidence.most_state.state());
+  const bool known = evidence.device.capacity > 0;
+  if (held.bytes == 0 || held.bytes < (known ? evidence.device.capacity / 10 : evidence.peak.allocated / 5))
+    return std::nullopt;
+  if (huge > 0 && (held.bytes > huge || (known && held.bytes + rest < evidence.room())) &&
+      held.bytes < evidence.process.blocks[evidence.huge_block].size) {
+    return std::nullopt;
+  }
+
+  Cause cause{.id = "activations", .bytes = held.bytes, .place = held.place};
+  cause.text =
+      fmt::format("Activations, the tensors that forward makes and keeps for backward, take {} in {}{}.",
+                  format_bytes(held.bytes), format_plural(static_cast<std::int64_t>(held.blocks.size()), "tensor"),
+                  outlier ? " even in a step that fits" : "");
+  cause.text += largest_block_type(evidence, held);
+  const double share = static_cast<double>(evidence.room() - rest) / held.bytes;
+  if (known && share > 0 && share < 1) {
+    cause.text += fmt::format(" Everything else takes {}, so they must shrink to {:.0f}% or less.", format_bytes(rest),
+                              std::floor(100 * share));
+  }
+  cause.helps = {
+      "Recomputing blocks in backward (checkpointing with use_reentrant=False), keeping saved tensors on the "
+      "host, or a smaller batch with accumulation."};
+  if (rest < held.bytes / 4)
+    cause.does_not_help = {"A leaner optimizer, or sharding the model: its state is the small part."};
+  return cause;
+}
+
+Finding rare_large_batch(const Evidence& evidence) {
+  const std::optional<Outlier> outlier = find_outlier(evidence);
+  if (!outlier) return std::nullopt;
+  const Moment &large = evidence.step_peaks[outlier->largest], &usual = evidence.step_peaks[outlier->usual];
+  const auto in_that_step = [&](const Block& block) {
+    return std::cmp_equal(evidence.birth(block).step, outlier->largest + 1) &&
+           (block.role == Role::activations || block.role == Role::other);
+  };
+  const Holding held = evidence.live_at(large.event, in_that_step);
+  // A step that is large through what earlier ones left has another cause.
+  if (held.bytes <= usual.allocated - usual.state() - usual.of(Role::communication) - usual.of(Role::workspace))
+    return std::nullopt;
+  const trace::Call* call = root_call_at(evidence.process, large.event);
+  const std::string inputs = differing_inputs(evidence.process, call, usual.event);
+
+  Cause cause{.id = "rare_large_batch", .bytes = held.bytes};
+  cause.place = inputs.empty() ? held.place : place_of(evidence.process, call->frame);
+  cause.text = fmt::format(
+      "The steps differ in size. Step {} is the largest seen and holds {}; {} {}.{} Nothing leaks: "
+      "the run fails whenever such a batch comes up.",
+      outlier->largest + 1, format_bytes(large.allocated),
+      evidence.oom ? "the steps before the failure hold at most" : "a usual one holds", format_bytes(usual.allocated),
+      inputs);
+  cause.helps = {
+      "Capping the dimension that varies, or slicing and recomputing so that the largest batch fits. "
+      "`oomless sweep` shows which setting matters."};
+  cause.does_not_help = {"empty_cache(), or shrinking other settings until the first steps pass: it only fails later."};
+  return cause;
+}
+
+Finding validation_or_save(const Evidence& evidence) {
+  const Moment &validation = evidence.peak_in(Phase::validation), &save = evidence.peak_in(Phase::save);
+  const bool saving = evidence.fails_in(Phase::save) ||
+                      (!evidence.fails_in(Phase::validation) && save.allocated > validation.allocated);
+  const Phase phase = saving ? Phase::save : Phase::validation;
+  const Moment& moment = evidence.peak_in(phase);
+  const Bytes training =
+      std::max({evidence.peak_in(Phase::forward).allocated, evidence.peak_in(Phase::backward).allocated,
+                evidence.peak_in(Phase::optimizer).allocated});
+  if (training == 0 || (!evidence.fails_in(phase) && moment.allocated <= training)) return std::nullopt;
+  const Holding held =
+      evidence.live_at(moment.event, [&](const Block& block) { return evidence.birth(block).phase == phase; });
+  if (held.bytes == 0) return std::nullopt;
+
+  Cause cause{.id = "validation_or_save", .bytes = held.bytes, .place = held.place};
+  cause.text = fmt::format(
+      "{} adds {} to the {} that training keeps on the card, and peaks at {}. The training steps "
+      "peak at {}.",
+      saving ? "Saving" : "Validation", format_bytes(held.bytes), format_bytes(moment.allocated - held.bytes),
+      format_bytes(moment.allocated), format_bytes(training));
+  const auto lower = [&](const Device& other) {
+    return other.peak_allocated < evidence.device.peak_allocated - held.bytes / 2;
+  };
+  if (std::ranges::any_of(evidence.result.devices, lower)) {
+    cause.text += fmt::format(" That is why GPU {} peaks higher than the others.", evidence.device.index);
+  }
+  cause.helps = {saving ? "Moving the state to the host before copying or gathering it."
+                        : "A smaller validation batch, and zero_grad() before validating."};
+  cause.does_not_help = {"A smaller training batch."};
+  return cause;
+}
+
+}  // namespace oomless::analysis::causes

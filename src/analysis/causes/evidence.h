@@ -1,0 +1,79 @@
+// What the rules ask about the card that fails, or else needs most.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "analysis/result.h"
+
+namespace oomless::analysis::causes {
+
+using trace::Id;
+using trace::kNone;
+using trace::Phase;
+using trace::Role;
+
+struct Moment {
+  Id event = kNone;
+  Breakdown kinds{};
+  Bytes allocated = 0;
+
+  [[nodiscard]] Bytes of(Role role) const { return kinds[static_cast<std::size_t>(role)]; }
+  // What stays from step to step.
+  [[nodiscard]] Bytes state() const { return of(Role::weights) + of(Role::gradients) + of(Role::optimizer); }
+};
+
+// Some blocks, with the line that made the most of them.
+struct Holding {
+  std::vector<Id> blocks;
+  Bytes bytes = 0;
+  Place place;
+};
+
+using BlockTest = std::function<bool(const trace::Block&)>;
+
+class Evidence {
+ public:
+  Evidence(const trace::Trace& trace, const Result& result);
+
+  const trace::Trace& trace;
+  const Result& result;
+  const Device& device;
+  const trace::Process& process;
+  const Oom* oom = nullptr;  // if it is on this card
+
+  Moment peak, most_state, most_activations;
+  std::array<Moment, trace::kPhaseNames.size()> phase_peaks;
+  std::vector<Moment> step_peaks;  // in forward and backward, from step 1
+  // The tensor that is too large by itself, or kNone.
+  Id huge_block = kNone;
+
+  [[nodiscard]] const Moment& peak_in(Phase phase) const { return phase_peaks[static_cast<std::size_t>(phase)]; }
+  [[nodiscard]] const trace::Event& birth(const trace::Block& block) const { return process.events[block.allocated]; }
+  [[nodiscard]] bool fails_in(Phase phase) const { return oom && !oom->extrapolated && oom->phase == phase; }
+  // What PyTorch's allocator can have; 0 if the card is unknown.
+  [[nodiscard]] Bytes room() const { return std::max<Bytes>(device.capacity - device.outside, 0); }
+  [[nodiscard]] Bytes shortfall() const {
+    return device.fits ? 0 : std::max<Bytes>(device.required - device.capacity, 1);
+  }
+  // Whether the card is full, or nearly, at that moment.
+  [[nodiscard]] bool is_tight(const Moment& moment) const;
+  // Whether the block is of the same order as `huge_block`.
+  [[nodiscard]] bool is_huge(const trace::Block& block) const;
+
+  [[nodiscard]] Holding live_at(Id event, const BlockTest& test) const;
+  [[nodiscard]] Holding holding(std::vector<Id> blocks) const;
+  // The most that the blocks which pass the test ever take together.
+  [[nodiscard]] Moment most(const BlockTest& test) const;
+
+ private:
+  void find_huge_block();
+};
+
+// "UNet.down.0 (Block)"
+std::string module_label(const trace::Process& process, Id module);
+// "a", "a and b", "a, b and c"
+std::string listed(const std::vector<std::string>& items);
+
+}  // namespace oomless::analysis::causes
