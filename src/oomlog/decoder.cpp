@@ -20,13 +20,13 @@ constexpr std::pair<std::string_view, std::string_view> kForeignFiles[]{
   throw UserError(fmt::format("{} is not a log, a memory snapshot or a trace: it is {}.", input.name(), what));
 }
 
+}  // namespace
+
 void append_utf8(std::string& text, char32_t code) {
   const int following = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
   text += static_cast<char>(following ? (0xff80 >> following) | code >> (6 * following) : code);
   for (int rest = following; rest-- > 0;) text += static_cast<char>(0x80 | ((code >> (6 * rest)) & 0x3f));
 }
-
-}  // namespace
 
 Decoder::Decoder(Input& input) : input_(input) {
   const std::string_view head = input.peek(4096);

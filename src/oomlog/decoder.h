@@ -6,6 +6,8 @@
 
 namespace oomless::oomlog {
 
+void append_utf8(std::string& text, char32_t code);
+
 // Gives a text in UTF-8. PowerShell and Notepad write UTF-16, with or without a byte-order mark.
 class Decoder {
  public:

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "base/strings.h"
+#include "oomlog/decoder.h"
 
 namespace oomless::oomlog {
 namespace {
@@ -12,9 +13,12 @@ namespace {
 using namespace std::string_view_literals;
 constexpr auto npos = std::string_view::npos;
 
+// `text` is never longer than what it replaces.
 struct Replacement {
   std::size_t length;
-  std::string_view text;
+  std::string text;
+
+  Replacement(std::size_t length, std::string_view text) : length(length), text(text) {}
 };
 
 constexpr std::pair<std::string_view, std::string_view> kSpellings[]{
@@ -24,14 +28,13 @@ constexpr std::pair<std::string_view, std::string_view> kSpellings[]{
     {"\xe2\x94\x82", "|"}, {"\xe2\x88\x92", "-"}, {"\xef\xbb\xbf", ""},  {"\xe2\x80\x8b", ""},   {"#012", "\n"},
     {"%20", " "},          {"%0A", "\n"}};
 
-std::string_view ascii(unsigned code) {
-  static constexpr auto kAll = [] {
-    std::array<char, 128> all{};
-    for (std::size_t at = 0; at < all.size(); ++at) all[at] = static_cast<char>(at);
-    return all;
-  }();
-  if (code == '\r') code = '\n';
-  return code == 0x2502 ? "|" : code < kAll.size() ? std::string_view(&kAll[code], 1) : " ";
+std::string character(char32_t code) {
+  std::string text;
+  append_utf8(text, code > 0xffff || (code >= 0xd800 && code < 0xe000) ? '?' : code);
+  for (const auto& [spelling, meaning] : kSpellings) {
+    if (text == spelling) return std::string(meaning);
+  }
+  return text;
 }
 
 // A colour or cursor code. Its escape byte is often spelled out, or lost on the way.
@@ -67,7 +70,7 @@ std::optional<Replacement> html_number(std::string_view text) {
   const char* end = text.data() + text.size();
   const auto [after, error] = std::from_chars(text.data() + 2 + hexadecimal, end, code, hexadecimal ? 16 : 10);
   if (error != std::errc{} || after == end || *after != ';') return std::nullopt;
-  return Replacement{static_cast<std::size_t>(after + 1 - text.data()), ascii(code)};
+  return Replacement{static_cast<std::size_t>(after + 1 - text.data()), character(code)};
 }
 
 // JSON's and Python's escapes, however often they were applied.
@@ -83,7 +86,7 @@ std::optional<Replacement> backslash_escape(std::string_view text, bool in_windo
   if (rest[0] == '/') return Replacement{count + 1, "/"};
   unsigned code = 0;
   if (rest[0] == 'u' && rest.size() > 4 && std::from_chars(&rest[1], &rest[1] + 4, code, 16).ptr == &rest[1] + 4) {
-    return Replacement{count + 5, ascii(code)};
+    return Replacement{count + 5, character(code)};
   }
   return std::nullopt;
 }
@@ -153,15 +156,19 @@ void Passage::unescape(std::string_view raw) {
   origins_.resize(raw.size() + 1, static_cast<std::uint32_t>(raw.size()));
   std::size_t length = 0;
   for (std::size_t at = 0; at < raw.size();) {
-    Replacement step{1, raw.substr(at, 1)};
-    if (kMayStartEscape[static_cast<unsigned char>(raw[at])]) {
-      step = replacement_at(raw.substr(at), {text_.data(), length}).value_or(step);
-    }
-    if (!step.text.empty()) {
+    const auto add = [&](char letter) {
       origins_[length] = static_cast<std::uint32_t>(at);
-      text_[length++] = step.text[0];
+      text_[length++] = letter;
+    };
+    if (kMayStartEscape[static_cast<unsigned char>(raw[at])]) {
+      if (const std::optional<Replacement> found = replacement_at(raw.substr(at), {text_.data(), length})) {
+        std::ranges::for_each(found->text, add);
+        at += found->length;
+        continue;
+      }
     }
-    at += step.length;
+    add(raw[at]);
+    ++at;
   }
   text_.resize(length);
 }
