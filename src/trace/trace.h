@@ -53,6 +53,7 @@ struct Block {
   Id module = kNone;                    // that made it, or that owns it for weights, gradients and optimizer state
   Id layout = kNone;                    // of the first tensor seen in it
   Role role = Role::other;
+  bool optional = false;   // a convolution's workspace; Event::Kind::workspace stands for it in a replay
   Id first_saver = kNone;  // op that first saved it for backward
   std::string name;        // the parameter or buffer in `module`: "weight"
 };
@@ -128,7 +129,7 @@ struct Event {
     workspace,     // an optional request of `bytes`, freed at once; index: which convolution wants it
     empty_cache,   // the script released the allocator's cache
     failure,       // index: failure
-    host,          // bytes: what the real process would hold on the host from here on
+    host,          // bytes: what the real process would hold on the host from here on; index: MiB of it pinned
     op,            // index: op
     call_begin,    // index: call
     call_end,      // index: call
@@ -147,9 +148,10 @@ struct Event {
 
 struct Process {
   int pid = 0;
-  int rank = -1;       // -1 outside a process group
-  int stands_for = 1;  // ranks that this process represents, itself included
-  int attempt = 0;     // 1 in the second run of --resume
+  int rank = -1;                      // -1 outside a process group
+  int stands_for = 1;                 // ranks that this process represents, itself included
+  int attempt = 0;                    // 1 in the second run of --resume
+  std::int64_t began = 0, ended = 0;  // milliseconds; only good for telling which processes overlapped
   std::string torch_version, allocator_settings;
   std::string stop_reason;  // why oomless stopped it; empty if it ended by itself or was killed
   std::vector<Event> events;

@@ -1,0 +1,114 @@
+"""Attaches every part of the agent to a freshly imported torch."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from typing import Any
+
+import torch
+
+from oomless import naming
+from oomless.agent import (
+    arithmetic,
+    compilers,
+    hollow,
+    kernels,
+    modules,
+    native,
+    operators,
+    owners,
+    phases,
+    ranks,
+    requirements,
+    sources,
+    workers,
+)
+
+_memory_fraction: list[float] = []
+
+
+def attach() -> None:
+    probe = torch.zeros(1, device="cpu")
+    services = {
+        "Tensor": torch.Tensor,
+        "DisableTorchFunction": torch._C.DisableTorchFunction,
+        "current_autograd_node": torch._C._current_autograd_node,
+        "NOT_COMPUTED": arithmetic.NOT_COMPUTED,
+        "before_halt": _sum_up,
+    }
+    for function in (
+        operators.describe_dtype,
+        operators.describe_operator,
+        operators.has_own_memory,
+        operators.wrap_numbers,
+        operators.written_argument,
+        arithmetic.compute,
+        arithmetic.compute_uniform,
+        arithmetic.count_results,
+        hollow.is_weight,
+        sources.describe_code,
+        sources.source_line,
+    ):
+        services[function.__name__] = function
+    if not native.attach(services, probe._cdata, probe.untyped_storage()._cdata, probe.data_ptr()):
+        native.abandon("refused", f"The internals of PyTorch {torch.__version__} are not what this oomless knows.")
+
+    torch.manual_seed(0)
+    naming.install()
+    for part in (modules, owners, phases, hollow, compilers, workers, sources):
+        part.install()
+    kernels.install_on_host()
+    ranks.install(_identify)
+    _watch_allocator_calls()
+    torch.cuda._lazy_call(_on_first_use)
+    atexit.register(_on_exit)
+
+
+def _on_first_use() -> None:
+    requirements.check_allocator(torch)
+    kernels.install_on_device()
+    native.measure_host()
+    _identify()
+
+
+def _watch_allocator_calls() -> None:
+    empty_cache, set_fraction = torch._C._cuda_emptyCache, torch._C._cuda_setMemoryFraction
+
+    def emptying() -> None:
+        empty_cache()
+        native.emptied_cache()
+
+    def limiting(fraction: float, device: Any) -> None:
+        set_fraction(fraction, device)
+        _memory_fraction[:] = [fraction]
+        _identify()
+
+    torch._C._cuda_emptyCache, torch._C._cuda_setMemoryFraction = emptying, limiting
+
+
+def _allocator_settings() -> str:
+    ask = getattr(torch._C, "_accelerator_getAllocatorSettings", None)
+    settings = ask() if ask else os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
+    return ",".join([settings, *(f"per_process_memory_fraction:{fraction}" for fraction in _memory_fraction)])
+
+
+def _identify() -> None:
+    native.identify(*ranks.identity(), str(torch.__version__), _allocator_settings())
+
+
+def _sum_up() -> None:
+    if torch.cuda.is_initialized():
+        owners.tag_everything()
+        native.measure_host()
+        _identify()
+    sources.flush_output()
+
+
+def _on_exit() -> None:
+    _sum_up()
+    if not hasattr(sys, "last_value"):
+        native.note("finished")
+    native.exiting()
+    kernels.remove()

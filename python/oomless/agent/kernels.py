@@ -1,0 +1,129 @@
+"""Puts a recording kernel in front of each operator's own.
+
+Dispatch modes, function modes and the sanitizer's callbacks would be simpler, but each changes what PyTorch allocates.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import Any, Callable
+
+import torch
+
+from oomless.agent import native
+from oomless.agent.operators import COMPUTE_ALL, tensors_in
+
+_DEVICE, _HOST, _ANY = range(3)  # KernelScope in src/record/kernel.h
+# From PyTorch 2.9 a kernel can be replaced and still called. Before that, ours sits on the key above the backends.
+_CAN_REPLACE = hasattr(torch.library, "get_kernel")
+
+# They compute nothing, and either cannot pass through Python or must keep their tensor's identity.
+_LEFT_ALONE = {
+    f"aten::{name}"
+    for name in (
+        *("detach", "detach_", "alias", "as_strided", "as_strided_", "lift", "lift_fresh", "set_", "set_data"),
+        *("resize_", "resize_as_", "_resize_output_", "record_stream", "is_set_to", "is_same_size", "is_pinned"),
+        *("_pin_memory", "_fused_sdp_choice", "_has_compatible_shallow_copy_type", "_has_same_storage_numel"),
+        *("_conj", "_neg_view", "_fw_primal", "_make_dual", "_efficientzerotensor", "_lazy_clone", "is_coalesced"),
+        *(
+            "dense_dim",
+            "sparse_dim",
+            "_print",
+            "_assert_scalar",
+            "_assert_tensor_metadata",
+            "_cudnn_init_dropout_state",
+        ),
+        "pow.Tensor_Tensor_out",  # `2 ** x` gives it a wrapped number that lives on the GPU
+    )
+}
+# These move no values of their own, or take objects that cannot pass through Python.
+_FOREIGN_NAMESPACES = (
+    *("prim", "c10d", "_c10d", "_dtensor", "symm_mem", "fsdp", "inductor", "profiler", "debug", "rngprims"),
+    *("quantized", "_quantized", "onednn", "mkl", "sparse", "_test", "static_runtime", "streams", "export"),
+)
+_ON_HOST = (
+    *("copy_", "fill_.Scalar", "zero_", "normal_", "uniform_"),
+    *("mul_.Tensor", "add_.Tensor", "sub_.Tensor", "div_.Tensor", "erfinv_", "clamp_", "lerp_.Scalar"),
+)
+
+_libraries: dict[str, Any] = {}
+_seen: set[str] = set()
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+_BACKENDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+def _runs_on_cuda(name: str) -> bool:
+    if name in _LEFT_ALONE or name.partition(".")[0] in _LEFT_ALONE or name.startswith(_FOREIGN_NAMESPACES):
+        return False
+    if not name.startswith("aten::") and "__torch__" in str(_overload(name)._schema):
+        return False
+    if _has_kernel(name, "CUDA"):
+        return True
+    # A kernel of ours on a composite operator would take its autograd away.
+    explicit = _has_kernel(name, "CompositeExplicitAutograd") or _has_kernel(
+        name, "CompositeExplicitAutogradNonFunctional"
+    )
+    return explicit and not _has_kernel(name, "CompositeImplicitAutograd")
+
+
+@functools.lru_cache(maxsize=None)
+def _overload(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def _backend_kernel(name: str) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        tensors = [*tensors_in(args), *tensors_in(list(kwargs.values()))]
+        keys = functools.reduce(lambda left, right: left | right, map(torch._C._dispatch_keys, tensors), _ONLY_CPU)
+        with torch._C.DisableTorchFunction():
+            return _overload(name)._op_dk((keys & _BACKENDS).highestPriorityTypeId(), *args, **kwargs)
+
+    return call
+
+
+_ONLY_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+def _register(name: str, key: str, scope: int) -> None:
+    namespace = name.partition("::")[0]
+    if namespace not in _libraries:
+        _libraries[namespace] = torch._C._dispatch_library("IMPL", namespace, "")
+    if _CAN_REPLACE:
+        original = torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, getattr(torch._C.DispatchKey, key))
+        kernel, extra = native.kernel(name, original.call_boxed, scope), (True,)
+    else:
+        kernel, key, extra = native.kernel(name, _backend_kernel(name), _ANY), "BackendSelect", ()
+    _libraries[namespace].impl(name, key, kernel, *extra)
+
+
+def install_on_host() -> None:
+    if COMPUTE_ALL:
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in _ON_HOST:
+            _register(f"aten::{name}", "CPU", _HOST)
+            if not _CAN_REPLACE:
+                _seen.add(f"aten::{name}")
+
+
+def install_on_device() -> None:
+    """Call again to take in the operators of libraries that were imported since."""
+    new = [name for name in torch._C._dispatch_get_all_op_names() if name not in _seen]
+    _seen.update(new)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in new:
+            # A factory's BackendSelect kernel picks the device; the operators inside it are seen instead.
+            if _runs_on_cuda(name) and (_CAN_REPLACE or not _has_kernel(name, "BackendSelect")):
+                _register(name, "CUDA", _DEVICE)
+
+
+def remove() -> None:
+    """Kernels that call Python must not outlive it."""
+    for library in _libraries.values():
+        getattr(library, "reset", lambda: None)()
+    _libraries.clear()

@@ -1,0 +1,107 @@
+"""Says which blocks are weights, gradients and optimizer state, and whose."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any, Iterator
+
+import torch
+
+from oomless import naming
+from oomless.agent import kernels, native
+
+WEIGHTS, GRADIENTS, OPTIMIZER = range(3)  # trace::Role
+
+optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+_handles: dict[int, int] = {}  # by naming.Entry.number
+
+
+def handle_of(module: Any) -> int:
+    """The module's number in the trace."""
+    return _handles[naming.named(module).number]
+
+
+def _declare(module: Any, entry: naming.Entry) -> None:
+    parent = None if entry.parent is None else _handles[entry.parent.number]
+    _handles[entry.number] = native.declare_module(entry.name or "", type(module).__name__, parent)
+    _tag_weights(module, _handles[entry.number])
+    if entry.parent is None and torch.cuda.is_initialized():
+        kernels.install_on_device()
+
+
+def _tag(tensor: Any, role: int, handle: int | None, name: str) -> None:
+    if isinstance(tensor, torch.Tensor):
+        native.tag(getattr(tensor, "_local_tensor", tensor), role, handle, name)
+
+
+def _tag_weights(module: Any, handle: int | None) -> None:
+    for group in ("_parameters", "_buffers"):
+        for name, tensor in module.__dict__.get(group, {}).items():
+            _tag(tensor, WEIGHTS, handle, name)
+
+
+def _parameters() -> Iterator[tuple[Any, int | None, str]]:
+    for module, entry in naming.live_modules():
+        for name, parameter in module.__dict__.get("_parameters", {}).items():
+            if parameter is not None:
+                yield parameter, _handles.get(entry.number), name
+    for optimizer in list(optimizers):
+        for group in getattr(optimizer, "param_groups", ()):
+            yield from ((parameter, None, "") for parameter in group["params"])
+
+
+def tag_gradients() -> None:
+    with torch._C.DisableTorchFunction():
+        for parameter, handle, name in _parameters():
+            if parameter.is_leaf:
+                _tag(parameter.grad, GRADIENTS, handle, name)
+
+
+def _tag_state(state: Any, handle: int | None, name: str) -> None:
+    if isinstance(state, (dict, list, tuple)):
+        for item in state.values() if isinstance(state, dict) else state:
+            _tag_state(item, handle, name)
+    else:
+        _tag(state, OPTIMIZER, handle, name)
+
+
+def tag_lasting() -> None:
+    naming.name_all()
+    for module, entry in naming.live_modules():
+        _tag_weights(module, _handles.get(entry.number))
+    owners = {}
+    for parameter, handle, name in _parameters():
+        if id(parameter) not in owners:
+            owners[id(parameter)] = (handle, name)
+            if handle is None:
+                _tag(parameter, WEIGHTS, None, "")
+    for optimizer in list(optimizers):
+        for parameter, state in list(getattr(optimizer, "state", {}).items()):
+            _tag_state(state, *owners.get(id(parameter), (None, "")))
+
+
+def tag_everything() -> None:
+    tag_lasting()
+    tag_gradients()
+
+
+def install() -> None:
+    naming.on_named.append(_declare)
+    apply, construct = torch.nn.Module._apply, torch.optim.Optimizer.__init__
+
+    # Weights that are moved twice, or moved off again, would never be seen otherwise.
+    @functools.wraps(apply)
+    def moving(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _tag_weights(self, None)
+        result = apply(self, *args, **kwargs)
+        _tag_weights(self, None)
+        return result
+
+    @functools.wraps(construct)
+    def constructing(self: Any, *args: Any, **kwargs: Any) -> None:
+        construct(self, *args, **kwargs)
+        if not naming.is_compiling():
+            optimizers.add(self)
+
+    torch.nn.Module._apply, torch.optim.Optimizer.__init__ = moving, constructing

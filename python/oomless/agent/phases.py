@@ -1,0 +1,156 @@
+"""Follows the run through its steps and phases."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import sys
+from typing import Any, Callable, Iterator
+
+import torch
+
+from oomless import naming
+from oomless.agent import native, owners
+
+_PHASES = ("setup", "forward", "backward", "optimizer", "validation", "save", "load")  # trace::Phase
+_VALIDATING_FUNCTION = re.compile(r"(^|_)(val|valid|validate|validation|eval|evaluate|evaluation|test)(_|$)")
+_SAMPLING_FUNCTION = re.compile(r"(^|_)(sample|sampling|generate|inference|visuali[sz]e|log_images)(_|$)")
+
+# Listeners: after an outermost backward pass, and around an outermost optimizer step, which they are given.
+on_backward_end: list[Callable[[], None]] = []
+before_step: list[Callable[[Any], None]] = []
+after_step: list[Callable[[Any], None]] = []
+
+
+class _Run:
+    phase = "setup"
+    backward_depth = step_depth = 0
+    stepped_in_backward = False
+    trained = False
+
+
+def _enter(name: str) -> None:
+    _Run.phase = name
+    native.enter_phase(_PHASES.index(name))
+
+
+@contextlib.contextmanager
+def phase(name: str) -> Iterator[None]:
+    before = _Run.phase
+    _enter(name)
+    try:
+        yield
+    finally:
+        _enter(before)
+
+
+def _is_validation(model: Any) -> bool:
+    """Not every call without gradients is: training steps also run frozen encoders and teachers."""
+    if torch.is_grad_enabled() and model.training or not (owners.optimizers or _Run.trained):
+        return False
+    frame: Any = sys._getframe(2)
+    sampling = False
+    while frame is not None:
+        name = frame.f_code.co_name
+        if _VALIDATING_FUNCTION.search(name) and not name.startswith("test_") or name == "test_step":
+            return True
+        is_pipeline = name == "__call__" and ".pipelines." in frame.f_globals.get("__name__", "")
+        sampling = sampling or is_pipeline or bool(_SAMPLING_FUNCTION.search(name))
+        frame = frame.f_back
+    if sampling and not torch.is_grad_enabled():
+        return True
+    if model.training:
+        return False
+    trained = {
+        id(item) for optimizer in owners.optimizers for group in optimizer.param_groups for item in group["params"]
+    }
+    in_training = any(id(parameter) in trained for parameter in model.parameters())
+    # A model that is trained in eval mode, to freeze its statistics, has gradients on.
+    return not torch.is_grad_enabled() and (in_training or _Run.phase == "validation")
+
+
+def model_called(model: Any) -> None:
+    """An outermost module call begins."""
+    if _Run.backward_depth or not torch.cuda.is_initialized() or _Run.phase in ("save", "load"):
+        return
+    _enter("validation" if _is_validation(model) else "forward")
+    if not _Run.step_depth:
+        native.count_pass(bool(owners.optimizers))
+
+
+def _end_step() -> None:
+    owners.tag_lasting()
+    native.count_step()
+    _enter("forward")
+
+
+def _watched_backward(run: Callable[..., Any], accumulates: bool) -> Callable[..., Any]:
+    @functools.wraps(run)
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        if naming.is_compiling() or not torch.cuda.is_initialized():
+            return run(*args, **kwargs)
+        before, outermost = _Run.phase, not _Run.backward_depth
+        _Run.backward_depth += 1
+        _enter("backward")
+        native.begin_backward()
+        try:
+            result = run(*args, **kwargs)
+        finally:
+            native.end_backward()
+            _Run.backward_depth -= 1
+            if outermost and accumulates:
+                owners.tag_gradients()
+        if outermost and accumulates:
+            _backward_ended()
+        elif outermost:  # a gradient penalty, or guidance while sampling
+            _enter(before)
+        return result
+
+    return backward
+
+
+def _backward_ended() -> None:
+    _Run.trained = True
+    for listener in on_backward_end:
+        listener()
+    native.count_backward()
+    if _Run.step_depth:
+        _enter("optimizer")
+    elif _Run.stepped_in_backward or not owners.optimizers:  # the update is made in hooks, or by hand
+        _Run.stepped_in_backward = False
+        _end_step()
+
+
+def _watched_step(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if naming.is_compiling() or _Run.step_depth or not torch.cuda.is_initialized():
+            return step(self, *args, **kwargs)
+        if _Run.backward_depth:
+            _Run.stepped_in_backward = True
+            with phase("optimizer"):
+                return step(self, *args, **kwargs)
+        owners.optimizers.add(self)
+        for listener in before_step:
+            listener(self)
+        _enter("optimizer")
+        _Run.step_depth += 1
+        try:
+            result = step(self, *args, **kwargs)
+        finally:
+            _Run.step_depth -= 1
+        for listener in after_step:
+            listener(self)
+        _end_step()
+        return result
+
+    return watched
+
+
+def install() -> None:
+    torch.autograd.backward = _watched_backward(torch.autograd.backward, accumulates=True)
+    torch.autograd.grad = _watched_backward(torch.autograd.grad, accumulates=False)
+    # Every optimizer class has its `step` wrapped through this, when it is first constructed.
+    wrap = torch.optim.Optimizer.profile_hook_step
+    torch.optim.Optimizer.profile_hook_step = staticmethod(lambda step: _watched_step(wrap(step)))

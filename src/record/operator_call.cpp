@@ -1,0 +1,131 @@
+#include "record/operator_call.h"
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+
+#include "record/python_tensor.h"
+
+namespace oomless::record {
+namespace {
+
+using python::api;
+using python::Object;
+using trace::format::Value;
+
+bool has_bit(std::uint64_t bits, std::size_t position) { return position < 64 && (bits >> position & 1); }
+
+bool is_number(const Object& object) {
+  return object.is_a(api.PyFloat_Type) || object.is_a(api.PyLong_Type) || object.is_a(api.PyComplex_Type);
+}
+
+}  // namespace
+
+OperatorCall::OperatorCall(const Operator& op, Object original, Object keys, Object arguments, Object keywords)
+    : op(op),
+      original_(std::move(original)),
+      keys_(std::move(keys)),
+      arguments_(std::move(arguments)),
+      keywords_(std::move(keywords)) {}
+
+Object OperatorCall::run_original() const {
+  Object arguments = arguments_;
+  const std::size_t count = arguments.size();
+  for (std::size_t position = 0; position < count; ++position) {
+    // `x + 2` arrives with a number where the schema says Tensor, and cannot be passed on like that.
+    if (has_bit(op.tensor_slots, position) && is_number(arguments[position])) {
+      arguments = ask_agent("wrap_numbers", Object::none());
+      if (!arguments) return {};
+      break;
+    }
+  }
+  if (keys_) {
+    const Object with_keys = Object::tuple(count + 1);
+    with_keys.put(0, keys_);
+    for (std::size_t position = 0; position < count; ++position) with_keys.put(position + 1, arguments[position]);
+    arguments = with_keys;
+  }
+  return Object::steal(api.PyObject_Call(original_.get(), arguments.get(), keywords_.get()));
+}
+
+Object OperatorCall::ask_agent(const char* function, const Object& extra) const {
+  return python::from_agent(function)(op.handle, arguments_, keywords_ ? keywords_ : Object::none(), extra);
+}
+
+OperatorCall::Argument OperatorCall::read_argument(const Object& object) {
+  if (object.is_none()) return {};
+  if (is_tensor(object)) return {object, Value::tensor, {read_tensor(object)}};
+  if (object.is_a(api.PyLong_Type)) return {object, Value::integer, {}, {object.integer()}};
+  if (object.is_a(api.PyFloat_Type)) {
+    return {object, Value::real, {}, {std::bit_cast<std::int64_t>(api.PyFloat_AsDouble(object.get()))}};
+  }
+  if (!object.is_sequence()) return {object, Value::other};
+  Argument list{object, Value::integers};
+  for (std::size_t index = 0, size = object.size(); index < size; ++index) {
+    const Object item = object[index];
+    if (item.is_none() || is_tensor(item)) {
+      list.kind = Value::tensors;
+      list.tensors.push_back(read_tensor(item));
+    } else if (item.is_a(api.PyLong_Type)) {
+      list.numbers.push_back(item.integer());
+    } else {
+      return {object, Value::other};
+    }
+  }
+  return list;
+}
+
+void OperatorCall::read_arguments() {
+  const std::size_t count = arguments_.size();
+  read_.reserve(count);
+  for (std::size_t position = 0; position < count; ++position) read_.push_back(read_argument(arguments_[position]));
+  keywords_.for_each_item([&](const Object& name, const Object& value) {
+    const std::size_t position =
+        std::find(op.argument_names.begin(), op.argument_names.end(), name.text()) - op.argument_names.begin();
+    read_.resize(std::max(read_.size(), position + 1));
+    read_[position] = read_argument(value);
+  });
+}
+
+bool OperatorCall::on_device() const {
+  return std::any_of(read_.begin(), read_.end(), [](const Argument& argument) {
+    return std::any_of(argument.tensors.begin(), argument.tensors.end(), std::mem_fn(&Tensor::on_device));
+  });
+}
+
+std::vector<Tensor> OperatorCall::tensors(std::uint64_t which) const {
+  std::vector<Tensor> found;
+  for (std::size_t position = 0; position < read_.size(); ++position) {
+    if (!has_bit(which, position)) continue;
+    for (const Tensor& tensor : read_[position].tensors) {
+      if (tensor.dtype || tensor.on_device) found.push_back(tensor);
+    }
+  }
+  return found;
+}
+
+std::vector<Tensor> OperatorCall::written_tensors(std::uint64_t which) const {
+  std::vector<Tensor> found;
+  for (std::size_t position = 0; position < read_.size(); ++position) {
+    if (!has_bit(which, position)) continue;
+    const Argument& argument = read_[position];
+    if (argument.kind == Value::tensor) found.push_back(read_tensor(argument.object));
+    if (argument.kind == Value::tensors) found.insert(found.end(), argument.tensors.begin(), argument.tensors.end());
+  }
+  return found;
+}
+
+void OperatorCall::encode_arguments(Recorder& recorder, Encoder& fields) const {
+  fields << static_cast<std::int64_t>(read_.size());
+  for (const Argument& argument : read_) {
+    fields << argument.kind;
+    if (argument.kind == Value::tensor || argument.kind == Value::tensors) {
+      fields << static_cast<std::int64_t>(argument.tensors.size());
+      for (const Tensor& tensor : argument.tensors) recorder.encode_tensor(fields, tensor);
+    } else {
+      fields.list(argument.numbers);
+    }
+  }
+}
+
+}  // namespace oomless::record

@@ -1,0 +1,21 @@
+// The few functions of PyTorch's own libraries that the recorder calls. They are looked up, never linked.
+#pragma once
+
+#include <cstdint>
+
+namespace oomless::record::torch {
+
+// Null if that library is not loaded, or lacks the symbol.
+void* symbol(const char* library, const char* name);
+
+bool grad_enabled();
+// The number that this thread's next autograd node will get.
+std::uint64_t next_sequence_number();
+std::int64_t current_stream(int device);
+
+// Starts to tell requested sizes from rounded ones. False if this PyTorch's allocator cannot be found.
+bool watch_allocator();
+// Learns, from one example, how to find a tensor's memory. False if it cannot.
+bool watch_saved_tensors(void* tensor, void* storage, void* data);
+
+}  // namespace oomless::record::torch
