@@ -41,7 +41,7 @@ void CommandLine::repeated(const std::string& name, const std::string& metavar, 
 }
 
 void CommandLine::flag(const std::string& name, bool& value, const std::string& help) {
-  app_.add_flag(name, value, help);
+  app_.add_flag(name, value, help)->group(help.empty() ? "" : "Options");
 }
 
 void CommandLine::command(std::vector<std::string>& words) {

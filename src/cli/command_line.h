@@ -20,6 +20,7 @@ class CommandLine {
   void option(const std::string& name, const std::string& metavar, int& positive_value, const std::string& help);
   void repeated(const std::string& name, const std::string& metavar, std::vector<std::string>& values,
                 const std::string& help);
+  // A flag without help is for tests, and is not listed.
   void flag(const std::string& name, bool& value, const std::string& help);
   // The words after `--`.
   void command(std::vector<std::string>& words);

@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "cli/checked_run.h"
 #include "cli/command_line.h"
 #include "launch/child.h"
 
@@ -14,6 +15,6 @@ int main(int argc, char** argv) {
     return 128 + interruption.signal;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "oomless: %s\n", oomless::printable(error.what()).c_str());
-    return oomless::kCannot;
+    return dynamic_cast<const oomless::cli::ScriptFailure*>(&error) ? oomless::kScriptFailed : oomless::kCannot;
   }
 }

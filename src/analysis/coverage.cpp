@@ -1,0 +1,119 @@
+#include "analysis/coverage.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "analysis/analyse.h"
+
+namespace oomless::analysis {
+namespace {
+
+using trace::Event;
+using trace::Phase;
+
+struct Sightings {
+  bool train = false, validation = false, early_validation = false, save = false, resume = false;
+};
+
+// A load is a resume if it follows a save, here or in an earlier process.
+Sightings sightings_in(const trace::Trace& trace) {
+  Sightings seen;
+  std::vector<const trace::Process*> by_start;
+  for (const trace::Process& process : trace.processes) by_start.push_back(&process);
+  std::stable_sort(by_start.begin(), by_start.end(),
+                   [](auto* left, auto* right) { return left->began < right->began; });
+  for (const trace::Process* process : by_start) {
+    for (const Event& event : process->events) {
+      seen.train = seen.train || event.kind == Event::Kind::step_end;
+      if (event.kind != Event::Kind::phase) continue;
+      if (event.phase == Phase::validation) (event.step > 1 ? seen.validation : seen.early_validation) = true;
+      seen.resume =
+          seen.resume || (event.phase == Phase::load && seen.save && event.step == 1 && !process->blocks.empty());
+      seen.save = seen.save || (event.phase == Phase::save && (event.step > 1 || seen.train));
+    }
+  }
+  return seen;
+}
+
+void add_remarks(const trace::Trace& trace, const Sightings& seen, std::vector<std::string>& remarks) {
+  std::set<std::string> sentences;
+  bool second_attempt = false;
+  for (const trace::Process& process : trace.processes) {
+    second_attempt = second_attempt || process.attempt;
+    if (process.stands_for > 1) {
+      sentences.insert(fmt::format("Rank {0} stood for ranks {0} to {1}; --all-ranks runs every one.", process.rank,
+                                   process.rank + process.stands_for - 1));
+    }
+    for (const trace::Note& note : process.notes) {
+      if (note.kind == "estimated")
+        sentences.insert(fmt::format("The scratch memory of {} is a rough estimate.", note.text));
+      if (note.kind == "unsupported") {
+        sentences.insert(fmt::format(
+            "The virtual GPU refused {}. The script went on, perhaps by another path than on a real card.", note.text));
+      }
+    }
+  }
+  remarks.assign(sentences.begin(), sentences.end());
+  if (seen.early_validation && !seen.validation) {
+    remarks.emplace_back("Validation ran only before the first step, when the optimizer had no state yet.");
+  }
+  if (second_attempt && !seen.resume) {
+    remarks.emplace_back(
+        "The second run loaded nothing that the first had saved. Add the script's own option to resume.");
+  }
+  if (trace.truncated) remarks.emplace_back("The trace is cut short, so the run may have needed more.");
+}
+
+}  // namespace
+
+bool overlap(const trace::Process& one, const trace::Process& other) {
+  return one.attempt == other.attempt && one.began < other.ended && other.began < one.ended;
+}
+
+Coverage coverage_of(const trace::Trace& trace) {
+  Coverage coverage;
+  for (const trace::Process& process : trace.processes) {
+    const auto count = [&](Event::Kind kind) {
+      return static_cast<int>(std::count_if(process.events.begin(), process.events.end(),
+                                            [&](const Event& event) { return event.kind == kind; }));
+    };
+    coverage.steps = std::max(coverage.steps, count(Event::Kind::step_end));
+    coverage.backward_passes = std::max(coverage.backward_passes, count(Event::Kind::backward_end));
+    if (coverage.stop_reason.empty()) coverage.stop_reason = process.stop_reason;
+    for (const trace::Note& note : process.notes)
+      coverage.shapes_vary = coverage.shapes_vary || note.kind == "shapes_vary";
+  }
+  const Sightings seen = sightings_in(trace);
+  for (const auto& [name, was_seen] : {std::pair{"train", seen.train}, std::pair{"validation", seen.validation},
+                                       std::pair{"save", seen.save}, std::pair{"resume", seen.resume}}) {
+    (was_seen ? coverage.seen : coverage.not_seen).emplace_back(name);
+  }
+  add_remarks(trace, seen, coverage.remarks);
+  return coverage;
+}
+
+std::vector<Guess> guesses_in(const trace::Trace& trace) {
+  std::map<std::pair<std::string, int>, Guess> by_line;
+  for (const trace::Process& process : trace.processes) {
+    for (const trace::Note& note : process.notes) {
+      if (note.kind != "guess") continue;
+      const Place place = place_of(process, note.frame);
+      Guess& guess = by_line.try_emplace({place.file, place.line}, Guess{place}).first->second;
+      guess.decided_shape = guess.decided_shape || note.text == "shape";
+      guess.decided_branch = guess.decided_branch || note.text == "branch";
+      ++guess.count;
+    }
+  }
+  std::vector<Guess> guesses;
+  guesses.reserve(by_line.size());
+  for (auto& [line, guess] : by_line) guesses.push_back(std::move(guess));
+  std::stable_sort(guesses.begin(), guesses.end(), [](const Guess& left, const Guess& right) {
+    return std::pair(left.decided_shape, left.decided_branch) > std::pair(right.decided_shape, right.decided_branch);
+  });
+  return guesses;
+}
+
+}  // namespace oomless::analysis

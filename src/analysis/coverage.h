@@ -1,0 +1,14 @@
+// What the run showed, what it did not, and what had to be guessed.
+#pragma once
+
+#include "analysis/result.h"
+
+namespace oomless::analysis {
+
+Coverage coverage_of(const trace::Trace& trace);
+std::vector<Guess> guesses_in(const trace::Trace& trace);
+Host host_need(const trace::Trace& trace);
+// They were alive at the same time.
+bool overlap(const trace::Process& one, const trace::Process& other);
+
+}  // namespace oomless::analysis

@@ -1,0 +1,143 @@
+#include "analysis/usage.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "analysis/analyse.h"
+#include "base/text.h"
+
+namespace oomless::analysis {
+namespace {
+
+using trace::Event;
+using trace::Id;
+using trace::kNone;
+
+template <class Key>
+std::vector<Holder> largest_first(std::map<Key, Holder> holders) {
+  std::vector<Holder> list;
+  list.reserve(holders.size());
+  for (auto& [key, holder] : holders) list.push_back(std::move(holder));
+  std::stable_sort(list.begin(), list.end(),
+                   [](const Holder& left, const Holder& right) { return left.bytes > right.bytes; });
+  return list;
+}
+
+void name_holders(const trace::Process& process, Device& device) {
+  std::map<Id, Holder> modules;
+  std::map<std::pair<std::string, int>, Holder> lines;
+  for (const Id id : device.blocks_at_peak) {
+    const trace::Block& block = process.blocks[id];
+    device.breakdown[static_cast<std::size_t>(block.role)] += block.size;
+    const Place place = place_of(process, block.frame);
+    Holder &module = modules[block.module], &line = lines[{place.file, place.line}];
+    if (!module.blocks) {
+      module = block.module == kNone ? Holder{"(no module)"}
+                                     : Holder{process.modules[block.module].name, process.modules[block.module].type};
+    }
+    if (!line.blocks)
+      line = {place.line ? fmt::format("{}:{}", base_name(place.file), place.line) : "(no line)", "", place};
+    for (Holder* holder : {&module, &line}) {
+      holder->bytes += block.size;
+      ++holder->blocks;
+    }
+  }
+  device.by_module = largest_first(std::move(modules));
+  device.by_line = largest_first(std::move(lines));
+}
+
+struct Floor {
+  Bytes bytes = 0;
+  std::int64_t blocks = 0;
+};
+
+// The least that is held during each finished step.
+std::vector<Floor> floors_of(const trace::Process& process, int device) {
+  std::vector<Floor> floors;
+  Floor now, least;
+  for (const Event& event : process.events) {
+    if (event.kind == Event::Kind::step_end) floors.push_back(std::exchange(least, now));
+    if (event.device != device || (event.kind != Event::Kind::allocate && event.kind != Event::Kind::free)) continue;
+    const int sign = event.kind == Event::Kind::allocate ? 1 : -1;
+    now = {now.bytes + sign * process.blocks[event.index].requested, now.blocks + sign};
+    least = {std::min(least.bytes, now.bytes), std::min(least.blocks, now.blocks)};
+  }
+  return floors;
+}
+
+}  // namespace
+
+Place place_of(const trace::Process& process, Id frame) {
+  if (frame == kNone) return {};
+  return {process.frames[frame].file, process.frames[frame].source, process.frames[frame].line};
+}
+
+std::vector<Id> live_blocks(const trace::Process& process, int device, Id event) {
+  std::vector<Id> live;
+  for (Id id = 0; event != kNone && id < process.blocks.size(); ++id) {
+    const trace::Block& block = process.blocks[id];
+    if (block.device == device && block.allocated <= event && block.freed > event) live.push_back(id);
+  }
+  return live;
+}
+
+const trace::Layout* requested_layout(const trace::Process& process, const Oom& oom) {
+  const Id layout = oom.block == kNone ? kNone : process.blocks[oom.block].layout;
+  return layout != kNone && process.layouts[layout].bytes() == oom.requested ? &process.layouts[layout] : nullptr;
+}
+
+std::string describe(const trace::Layout& layout) {
+  std::vector<std::string> extents;
+  extents.reserve(layout.shape.size());
+  for (const std::int64_t extent : layout.shape) extents.push_back(format_count(extent));
+  return extents.empty() ? "one " + layout.dtype : fmt::format("{} {}", fmt::join(extents, " x "), layout.dtype);
+}
+
+void measure_usage(const trace::Process& process, Device& device) {
+  Bytes allocated = 0, outside = 0;
+  for (Id index = 0; index < process.events.size(); ++index) {
+    const Event& event = process.events[index];
+    if (event.device != device.recorded_index) continue;
+    if (event.kind == Event::Kind::reserve) device.peak_reserved = std::max(device.peak_reserved, event.bytes);
+    if (event.kind == Event::Kind::outside) device.outside = std::max(device.outside, outside += event.bytes);
+    if (event.kind == Event::Kind::free) allocated -= process.blocks[event.index].size;
+    if (event.kind != Event::Kind::allocate) continue;
+    allocated += process.blocks[event.index].size;
+    if (allocated > device.peak_allocated) {
+      device.peak_allocated = allocated;
+      device.peak_event = index;
+    }
+    device.step_peaks.resize(std::max<std::size_t>(device.step_peaks.size(), event.step));
+    for (Bytes* peak :
+         {&device.phase_peaks[static_cast<std::size_t>(event.phase)], &device.step_peaks[event.step - 1]}) {
+      *peak = std::max(*peak, allocated);
+    }
+  }
+  device.blocks_at_peak = live_blocks(process, device.recorded_index, device.peak_event);
+  name_holders(process, device);
+}
+
+// The later steps are cut into thirds, and the lowest floor must rise alike from each to the next. Shapes that vary
+// make the floor jump about, so then either every step must rise or the count of blocks must.
+std::optional<Bytes> steady_growth(const trace::Process& process, int device) {
+  constexpr std::size_t kSettlingSteps = 2, kLongestThird = 12;
+  const std::vector<Floor> floors = floors_of(process, device);
+  if (floors.size() < kSettlingSteps + 3) return std::nullopt;
+  const auto third = static_cast<std::ptrdiff_t>(std::min((floors.size() - kSettlingSteps) / 3, kLongestThird));
+  const auto by_bytes = [](const Floor& left, const Floor& right) { return left.bytes < right.bytes; };
+  const auto lowest = [&](int from_end) {
+    return *std::min_element(floors.end() - (from_end + 1) * third, floors.end() - from_end * third, by_bytes);
+  };
+  const Floor first = lowest(2), middle = lowest(1), last = lowest(0);
+  const Bytes early = middle.bytes - first.bytes, late = last.bytes - middle.bytes;
+  const bool more_blocks = first.blocks < middle.blocks && middle.blocks < last.blocks;
+  const bool always_rises = std::is_sorted(floors.end() - 3 * third, floors.end(), by_bytes);
+  if (early <= 0 || late < early / 3 || late <= 0 || !(more_blocks || always_rises)) return std::nullopt;
+  return std::max<Bytes>((early + late) / (2 * third), 1);
+}
+
+}  // namespace oomless::analysis

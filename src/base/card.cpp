@@ -1,0 +1,109 @@
+#include "base/card.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "base/error.h"
+
+namespace oomless {
+namespace {
+
+// A context is mostly a stack for every thread that the card can hold at once. The cards with a published figure
+// have a median of 2.4 KiB a thread.
+Bytes estimated_context(const Card& card) { return Bytes{card.sm_count} * card.threads_per_sm * 2458 / kMiB * kMiB; }
+
+Card card_from(const nlohmann::json& facts) {
+  Card card{facts["id"], facts["name"]};
+  card.capability = static_cast<int>(std::lround(std::stod(facts["capability"].get<std::string>()) * 10));
+  card.sm_count = facts["sm_count"];
+  card.threads_per_sm = facts["max_threads_per_sm"];
+  card.capacity = std::llround(facts["total_gib"].get<double>() * 1024) * kMiB;
+  card.l2_bytes = facts["l2_bytes"];
+  card.context_measured = facts.contains("context_mib");
+  card.context = card.context_measured ? facts["context_mib"].get<Bytes>() * kMiB : estimated_context(card);
+  card.fp32_tflops = facts["fp32_tflops"];
+  card.fp16_tensor_tflops = facts["fp16_tensor_tflops"];
+  card.memory_gb_per_s = facts["memory_gb_per_s"];
+  card.pcie_generation = facts["pcie_gen"];
+  return card;
+}
+
+// "NVIDIA GeForce RTX 3090" and "rtx-3090" both become "3090".
+std::string essence(std::string_view name) {
+  std::string letters;
+  for (const unsigned char letter : name) {
+    if (std::isalnum(letter)) letters += static_cast<char>(std::tolower(letter));
+  }
+  for (const std::string_view noise :
+       {"nvidia", "geforce", "quadro", "tesla", "rtx", "gtx", "sxm2", "sxm4", "sxm5", "sxm", "hbm3", "gib", "gb"}) {
+    if (const std::size_t at = letters.find(noise); at != std::string::npos) letters.erase(at, noise.size());
+  }
+  return letters;
+}
+
+std::size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t at = 1; at < row.size(); ++at) {
+      const std::size_t replaced = diagonal + (letter != to[at - 1]);
+      diagonal = row[at];
+      row[at] = std::min({replaced, row[at] + 1, row[at - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+// Also with its size, as it is sold: "3090 24GB".
+bool is_called(const Card& card, const std::string& wanted) {
+  const std::string id = essence(card.id);
+  const auto nominal = static_cast<int>(std::ceil(static_cast<double>(card.capacity) / kGiB));
+  for (const int size : {nominal, (nominal + 3) / 4 * 4, (nominal + 7) / 8 * 8}) {
+    if (wanted == id + std::to_string(size) && card.id.find('-') == std::string::npos) return true;
+  }
+  return wanted == id || wanted == essence(card.name);
+}
+
+}  // namespace
+
+const std::vector<Card>& known_cards() {
+  static const std::vector<Card> cards = [] {
+    std::vector<Card> all;
+    for (const nlohmann::json& facts : nlohmann::json::parse(
+#include "embedded/gpus.json.inc"
+             )) {
+      all.push_back(card_from(facts));
+    }
+    return all;
+  }();
+  return cards;
+}
+
+const Card& find_card(std::string_view name) {
+  const std::string wanted = essence(name);
+  std::vector<std::string> sizes;
+  std::vector<std::pair<std::size_t, std::string>> by_distance;
+  for (const Card& card : known_cards()) {
+    if (is_called(card, wanted)) return card;
+    if (essence(card.id.substr(0, card.id.find('-'))) == wanted) sizes.push_back(card.id);
+    by_distance.emplace_back(edit_distance(wanted, essence(card.id)), card.id);
+  }
+  if (!sizes.empty()) {
+    throw UserError(
+        fmt::format("The card '{}' comes in several sizes. Say which: {}.", name, fmt::join(sizes, " or ")));
+  }
+  std::sort(by_distance.begin(), by_distance.end());
+  throw UserError(fmt::format(
+      "Unknown card '{}'. The nearest names are {}, {} and {}; `oomless gpus` lists all. For another card, take one "
+      "of its generation and add --memory.",
+      name, by_distance[0].second, by_distance[1].second, by_distance[2].second));
+}
+
+}  // namespace oomless

@@ -1,0 +1,1 @@
+oomless_embed(oomless_core ${CMAKE_SOURCE_DIR}/data/gpus.json)

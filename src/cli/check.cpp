@@ -1,0 +1,59 @@
+#include "cli/check.h"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "cli/checked_run.h"
+#include "plan/plan.h"
+#include "report/check_report.h"
+#include "report/html.h"
+
+namespace oomless::cli {
+namespace {
+
+std::string next_step(const CheckOptions& options, const analysis::Result& result) {
+  if (!result.oom || result.oom->extrapolated) return "";
+  return fmt::format("\nNext: oomless fit {}-- {}\n", options.run.as_typed(),
+                     printable(shell_words(options.run.command)));
+}
+
+Action declare(CommandLine& line) {
+  const auto options = std::make_shared<CheckOptions>();
+  options->run.declare(line);
+  line.option("--plan", "FILE", options->plan, "Check with this plan applied");
+  line.option("--trace", "FILE", options->trace, "Keep the recording, for `explain` and `diff`");
+  line.flag("--compute-all", options->compute_all, "");
+  options->output.declare(line);
+  return [options] { return check(*options); };
+}
+
+const Registration kRegistration(10, "check", "Say whether a command fits a card, and what it needs", declare);
+
+}  // namespace
+
+int check(const CheckOptions& options) {
+  std::vector<std::string> remarks;
+  launch::VirtualRun run = options.run.resolve(remarks);
+  options.output.validate();
+  if (options.trace == "-") throw UserError("--trace needs a file name.");
+  if (!options.trace.empty()) run.trace_file = options.trace;
+  if (!options.plan.empty()) {
+    remarks.push_back(fmt::format("With the plan {}: {}.", options.plan,
+                                  format_plural(std::ssize(plan::read_plan(options.plan).fixes), "fix", "fixes")));
+    run.plan = options.plan;
+  }
+  run.compute_all = options.compute_all;
+
+  const CheckedRun checked = check_run(run, remarks);
+  options.output.write(
+      report::check_text(checked.trace, checked.result, report::Style::for_stdout()) +
+          next_step(options, checked.result),
+      [&] { return report::json_text(report::check_json(checked.trace, checked.result)); },
+      [&] { return report::check_html(checked.trace, checked.result); });
+  return checked.result.fits ? kYes : kNo;
+}
+
+}  // namespace oomless::cli

@@ -1,0 +1,71 @@
+#include "cli/checked_run.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "analysis/analyse.h"
+#include "analysis/script_failure.h"
+#include "base/error.h"
+
+namespace oomless::cli {
+namespace {
+
+std::string tail_of(std::string output) {
+  constexpr int kLines = 60;
+  std::replace(output.begin(), output.end(), '\r', '\n');
+  while (output.ends_with('\n')) output.pop_back();
+  std::size_t start = output.size();
+  for (int line = 0; line < kLines && start != std::string::npos && start > 0; ++line)
+    start = output.rfind('\n', start - 1);
+  // A launcher's own report can be long enough to push the script's traceback out.
+  start = std::min(start == std::string::npos ? 0 : start, output.find("Traceback (most recent call last)"));
+  constexpr std::size_t kLongest = 24 << 10;
+  return output.empty() ? "" : "\n\n" + output.substr(start + (output[start] == '\n'), kLongest);
+}
+
+[[noreturn]] void report_failure(const launch::VirtualRun& run, const launch::Recording& recording) {
+  const std::string tail = run.show_output ? "" : tail_of(recording.ending.output);
+  if (const auto call = analysis::unsupported_call(recording.trace)) {
+    throw UserError(fmt::format("No verdict: the virtual GPU does not model {}.{}", *call, tail));
+  }
+  const int status = recording.ending.status;
+  if (status == 127 && recording.trace.processes.empty()) throw UserError("A command was not found." + tail);
+  std::string message = fmt::format("No verdict: the command failed with status {}.{}", status, tail);
+  if (const auto guess = analysis::guess_behind_failure(recording.trace)) {
+    message += fmt::format(
+        "\n\nThis may not happen on a real card: the failing code used a guessed value, which was never computed.\n"
+        "  {}:{}  {}",
+        guess->file, guess->line, guess->source);
+  }
+  for (const std::string& remark : recording.remarks) message += "\n" + remark;
+  throw ScriptFailure(message);
+}
+
+}  // namespace
+
+CheckedRun check_run(const launch::VirtualRun& run, const std::vector<std::string>& remarks) {
+  launch::Recording recording = launch::record(run);
+  analysis::Result result = analysis::analyse(recording.trace);
+  std::vector<std::string>& all_remarks = result.coverage.remarks;
+  if (!recording.ending.stopped && recording.ending.status != 0) {
+    // A real run would have ended at the refusal, before whatever went wrong later.
+    if (!result.oom || result.oom->extrapolated) report_failure(run, recording);
+    all_remarks.emplace_back(
+        "The script ended with an error at or after that request, so it may need more than is shown.");
+  }
+  if (result.devices.empty()) {
+    throw UserError(fmt::format(
+        "The command never put a tensor on a GPU, so there is nothing to check. Give it its own option for CUDA, and "
+        "see that CUDA_VISIBLE_DEVICES hides no card. --show-output shows what it printed.{}",
+        run.show_output ? "" : tail_of(recording.ending.output)));
+  }
+  if (!run.until.empty() && std::count(result.coverage.not_seen.begin(), result.coverage.not_seen.end(), run.until)) {
+    all_remarks.push_back(fmt::format("The script ended before any {} after a step was seen.", run.until));
+  }
+  all_remarks.insert(all_remarks.begin(), remarks.begin(), remarks.end());
+  all_remarks.insert(all_remarks.end(), recording.remarks.begin(), recording.remarks.end());
+  return {std::move(recording.trace), std::move(result)};
+}
+
+}  // namespace oomless::cli

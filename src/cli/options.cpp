@@ -1,0 +1,129 @@
+#include "cli/options.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <sstream>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "launch/local_gpu.h"
+
+namespace oomless::cli {
+namespace {
+
+constexpr int kMostCards = 1024;
+
+Card default_card(bool capacity_given, std::vector<std::string>& remarks) {
+  for (const std::string& name : launch::local_gpu_names()) {
+    try {
+      const Card& card = find_card(name);
+      remarks.push_back(fmt::format("No --gpu was given, so this is for the local {}.", card.name));
+      return card;
+    } catch (const UserError&) {
+      remarks.push_back(fmt::format("The local {} is not a card that oomless knows.", name));
+      break;
+    }
+  }
+  remarks.emplace_back(capacity_given ? "No --gpu was given, so the card is an H100 in all but its capacity."
+                                      : "No --gpu was given, so this is for an H100.");
+  return find_card("h100");
+}
+
+int count_in(const std::string& text) {
+  return static_cast<int>(std::min(std::strtol(text.c_str(), nullptr, 10), 1L << 20));
+}
+
+// As many as the launcher starts processes for, or as CUDA_VISIBLE_DEVICES reaches.
+int cards_wanted_by(const std::vector<std::string>& command) {
+  std::string text;
+  for (const std::string& word : command) text += word + " ";
+  if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES")) text += std::string("CUDA_VISIBLE_DEVICES=") + visible;
+  std::replace(text.begin(), text.end(), '=', ' ');
+  std::istringstream words(text);
+  int count = 1;
+  for (std::string word, previous; words >> word; previous = word) {
+    std::replace(previous.begin(), previous.end(), '-', '_');
+    if (previous == "__nproc_per_node" || previous == "__num_processes") count = std::max(count, count_in(word));
+    if (previous != "CUDA_VISIBLE_DEVICES" && previous != "__gpu_ids") continue;
+    std::istringstream list(word);
+    for (std::string card; std::getline(list, card, ',');) count = std::max(count, count_in(card) + 1);
+  }
+  return count;
+}
+
+}  // namespace
+
+void RunOptions::declare(CommandLine& line) {
+  line.option("--gpu", "NAME", gpu, "The card; `oomless gpus` lists them. Default: the local one, else an H100");
+  line.option("--memory", "SIZE", memory, "The card's total capacity, such as 24GiB");
+  line.option("--gpus", "N", gpus, "How many cards. Default: as many as the launcher starts processes, else 1");
+  line.option("--host-memory", "SIZE", host_memory, "The host memory of a node. Default: unlimited");
+  line.option("--steps", "N", steps, "Run exactly this many optimizer steps");
+  line.option("--until", "PHASE", until, "Run on until `validation` or `save` has been seen");
+  line.flag("--resume", resume, "Run until the script has saved, then once more on the files that it left");
+  line.flag("--raise-oom", raise_oom, "Raise the out-of-memory error, for a script that catches it");
+  line.flag("--all-ranks", all_ranks, "Run every rank; by default rank 1 stands for those after it");
+  line.flag("--no-sandbox", no_sandbox, "Let the script write files and use the network");
+  line.flag("--show-output", show_output, "Show the script's own output, on stderr");
+  line.command(command);
+}
+
+launch::VirtualRun RunOptions::resolve(std::vector<std::string>& remarks) const {
+  launch::VirtualRun run{command, gpu.empty() ? default_card(!memory.empty(), remarks) : find_card(gpu)};
+  if (!memory.empty()) run.card.capacity = parse_bytes(memory);
+  if (!host_memory.empty()) run.host_memory = parse_bytes(host_memory);
+  run.card_count = gpus ? gpus : cards_wanted_by(command);
+  if (run.card_count > kMostCards) throw UserError(fmt::format("At most {} cards can be checked.", kMostCards));
+  if (!until.empty() && until != "validation" && until != "save") {
+    throw UserError(fmt::format("--until takes `validation` or `save`, not '{}'.", until));
+  }
+  run.steps = steps;
+  run.until = until;
+  run.resume = resume;
+  run.raise_oom = raise_oom;
+  run.all_ranks = all_ranks;
+  run.sandbox = !no_sandbox;
+  run.show_output = show_output;
+  return run;
+}
+
+std::string RunOptions::as_typed() const {
+  std::vector<std::string> words;
+  const auto add = [&](const char* name, const std::string& value) {
+    if (!value.empty() && value != "0") words.insert(words.end(), {name, value});
+  };
+  add("--gpu", gpu);
+  add("--memory", memory);
+  add("--gpus", std::to_string(gpus));
+  add("--host-memory", host_memory);
+  add("--steps", std::to_string(steps));
+  add("--until", until);
+  if (resume) words.emplace_back("--resume");
+  if (all_ranks) words.emplace_back("--all-ranks");
+  if (no_sandbox) words.emplace_back("--no-sandbox");
+  return words.empty() ? "" : shell_words(words) + " ";
+}
+
+void OutputOptions::declare(CommandLine& line) {
+  line.option("--json", "FILE|-", json, "Write the report as JSON");
+  line.option("--html", "FILE", html, "Write the report as one self-contained web page");
+}
+
+void OutputOptions::validate() const {
+  if (!json.empty() && json == html) throw UserError(fmt::format("--json and --html cannot both go to {}.", json));
+  for (const std::string& path : {json, html}) {
+    if (!path.empty()) require_writable(path);
+  }
+}
+
+void OutputOptions::write(const std::string& terminal_text, const std::function<std::string()>& make_json,
+                          const std::function<std::string()>& make_html) const {
+  if (json != "-" && html != "-") write_file("-", terminal_text);
+  if (!json.empty()) write_file(json, make_json());
+  if (!html.empty()) write_file(html, make_html());
+}
+
+}  // namespace oomless::cli

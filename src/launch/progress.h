@@ -1,0 +1,33 @@
+// Watches a run through the first page of its trace: shows how far it is, and tells when it is over.
+#pragma once
+
+#include <chrono>
+#include <filesystem>
+#include <string>
+
+#include "trace/format.h"
+
+namespace oomless::launch {
+
+class Progress {
+ public:
+  // The line is shown only if `visible` and stderr is a terminal.
+  Progress(const std::filesystem::path& trace_file, std::string label, bool visible);
+  ~Progress();
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+
+  bool should_stop();
+  [[nodiscard]] bool abandoned() const { return header_->abandon; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  trace::format::Header* header_;
+  std::string label_;
+  bool visible_;
+  std::uint64_t records_ = 0;
+  Clock::time_point started_ = Clock::now(), last_record_ = started_;
+};
+
+}  // namespace oomless::launch

@@ -1,0 +1,178 @@
+#include "launch/virtual_run.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "launch/progress.h"
+#include "trace/description.h"
+#include "trace/reader.h"
+
+namespace oomless::launch {
+namespace {
+
+namespace fs = std::filesystem;
+
+void prepend(Environment& environment, const std::string& variable, const fs::path& path) {
+  std::string& value = environment[variable];
+  value = value.empty() ? path.string() : path.string() + ":" + value;
+}
+
+// The driver and NVML are opened by name, and a wheel cannot hold links. Nor can LD_PRELOAD hold a space.
+fs::path driver_links(const fs::path& folder) {
+  fs::create_directories(folder);
+  for (const char* name : {"libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so"}) {
+    fs::create_symlink(parts_folder() / "driver/libcuda.so.1", folder / name);
+  }
+  return folder;
+}
+
+Environment environment_for(const VirtualRun& run, const fs::path& folder) {
+  Environment environment = current_environment();
+  std::erase_if(environment, [](const auto& entry) {
+    return entry.first.starts_with("OOMLESS_") && entry.first != "OOMLESS_SANDBOX";
+  });
+  const fs::path driver = driver_links(folder / "driver");
+  prepend(environment, "LD_PRELOAD", driver / "libcuda.so.1");
+  prepend(environment, "LD_LIBRARY_PATH", driver);
+  prepend(environment, "PYTHONPATH", parts_folder() / "python/inject");
+  const Card& card = run.card;
+  environment["OOMLESS_CARDS"] =
+      fmt::format("{} {} {} {} {} {} {} {}", run.card_count, card.capability, card.sm_count, card.threads_per_sm,
+                  card.l2_bytes, card.capacity, card.context, card.name);
+  environment["OOMLESS_TRACE"] = folder / "trace";
+  environment["OOMLESS_STEPS"] = std::to_string(run.steps);
+  environment["OOMLESS_RAISE_OOM"] = run.raise_oom ? "1" : "0";
+  environment["OOMLESS_COMPUTE_ALL"] = run.compute_all ? "1" : "0";
+  environment["OOMLESS_STAND_IN"] = run.all_ranks ? "0" : "1";
+  if (run.plan) environment["OOMLESS_PLAN"] = fs::absolute(*run.plan);
+  environment["TRITON_LIBCUDA_PATH"] = driver;
+  // Otherwise NCCL's watchdog thread frees buffers whenever it wakes, and the peak varies from run to run.
+  environment["TORCH_NCCL_BLOCKING_WAIT"] = "1";
+  environment.try_emplace("PYTHONHASHSEED", "0");
+  environment.try_emplace("PYTHONUNBUFFERED", "1");
+  environment.try_emplace("OMP_WAIT_POLICY", "PASSIVE");  // the arithmetic is small and seldom
+  for (const auto& [variable, value] : run.extra_environment) environment[variable] = value;
+  return environment;
+}
+
+const trace::Note* find_note(const trace::Trace& trace, std::string_view kind) {
+  for (const trace::Process& process : trace.processes) {
+    const auto found = std::find_if(process.notes.begin(), process.notes.end(),
+                                    [&](const trace::Note& note) { return note.kind == kind; });
+    if (found != process.notes.end()) return &*found;
+  }
+  return nullptr;
+}
+
+void refuse_if_unjudgeable(const trace::Trace& trace) {
+  if (const trace::Note* note = find_note(trace, "refused")) throw UserError(note->text);
+  if (const trace::Note* note = find_note(trace, "not_computable")) {
+    throw UserError(fmt::format("The virtual GPU cannot do real arithmetic for {}.", note->text));
+  }
+  if (find_note(trace, "no_agent")) {
+    throw UserError(
+        "PyTorch ran in a process that oomless could not observe. Python must honour PYTHONPATH: drop -I, -E or -S, "
+        "and "
+        "add to PYTHONPATH (PYTHONPATH=.:$PYTHONPATH) instead of replacing it.");
+  }
+}
+
+bool has_saved(const trace::Trace& trace) {
+  return std::any_of(trace.processes.begin(), trace.processes.end(), [](const trace::Process& process) {
+    return std::any_of(process.events.begin(), process.events.end(),
+                       [](const trace::Event& event) { return event.phase == trace::Phase::save; });
+  });
+}
+
+fs::path new_folder_in(const fs::path& parent) {
+  std::string name = parent / "run-XXXXXX";
+  if (!::mkdtemp(name.data())) throw UserError(fmt::format("Cannot make a folder in {}.", parent.string()));
+  return name;
+}
+
+class Session {
+ public:
+  Session(const VirtualRun& run, Sandbox& sandbox)
+      : run_(run),
+        sandbox_(sandbox),
+        folder_(new_folder_in(sandbox.exchange_folder())),
+        environment_(environment_for(run, folder_)) {
+    write_file(folder_ / "trace", trace::empty_trace_file({run.command, run.card, run.card_count, run.host_memory}));
+  }
+  ~Session() {
+    std::error_code ignored;
+    fs::remove_all(folder_, ignored);
+  }
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+
+  Recording record() {
+    try {
+      Recording recording = attempt(0, run_.resume ? "save" : run_.until);
+      const bool ended_well = recording.ending.stopped || recording.ending.status == 0;
+      if (run_.resume && ended_well && !abandoned_) {
+        if (has_saved(recording.trace)) {
+          recording = attempt(1, run_.until == "save" ? "" : run_.until);
+        } else {
+          recording.remarks.emplace_back("The script saved nothing, so there was nothing to resume from.");
+        }
+      }
+      keep_trace();
+      return recording;
+    } catch (const Interrupted&) {
+      keep_trace();
+      throw;
+    }
+  }
+
+ private:
+  Recording attempt(int number, const std::string& until) {
+    Progress progress(folder_ / "trace", number ? run_.progress_label + " the resumed run" : run_.progress_label,
+                      !run_.show_output);
+    Command command{run_.command, environment_, run_.show_output, [&] { return progress.should_stop(); }};
+    command.environment["OOMLESS_ATTEMPT"] = std::to_string(number);
+    command.environment["OOMLESS_UNTIL"] = until;
+    command.environment["OOMLESS_MAILBOX"] = new_folder_in(folder_);
+    Ending ending = sandbox_.run(command);
+    abandoned_ = progress.abandoned();
+    return {trace::read_trace(folder_ / "trace"), std::move(ending)};
+  }
+
+  void keep_trace() const {
+    if (run_.trace_file) write_file(*run_.trace_file, read_file(folder_ / "trace"));
+  }
+
+  const VirtualRun& run_;
+  Sandbox& sandbox_;
+  fs::path folder_;
+  Environment environment_;
+  bool abandoned_ = false;
+};
+
+}  // namespace
+
+Recording record(const VirtualRun& run) {
+  Sandbox sandbox(run.sandbox);
+  return record(run, sandbox);
+}
+
+Recording record(const VirtualRun& run, Sandbox& sandbox) {
+  if (run.trace_file) require_writable(*run.trace_file);
+  Recording recording = Session(run, sandbox).record();
+  if (const trace::Note* note = find_note(recording.trace, "needs_every_rank"); note && !run.all_ranks) {
+    const std::string remark = fmt::format("Every rank was run, because {}.", note->text);
+    VirtualRun with_all = run;
+    with_all.all_ranks = true;
+    recording = Session(with_all, sandbox).record();
+    recording.remarks.push_back(remark);
+  }
+  refuse_if_unjudgeable(recording.trace);
+  for (std::string& remark : sandbox.remarks()) recording.remarks.push_back(std::move(remark));
+  return recording;
+}
+
+}  // namespace oomless::launch
