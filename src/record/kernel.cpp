@@ -77,7 +77,7 @@ Object run_outermost(Kernel& kernel, const OperatorCall& call) {
   Object result = evaluate_on_device(call, outputs);
   thread.workspace_expected = false;
   // What a script does between its steps, such as logging every tenth, is no change of shape.
-  record_outputs(id, outputs, where.call != kNone || torch::grad_enabled());
+  record_outputs(id, outputs, !where.origin.communication && (where.call != kNone || torch::grad_enabled()));
   return result;
 }
 

@@ -91,11 +91,15 @@ std::string cards_text(const Result& result, const Style& style) {
                                    [&](const Device& other) { return other.required != first->required; });
     std::string label = next - first > 1 ? fmt::format("cards {} to {}", first->index, std::prev(next)->index)
                                          : fmt::format("card {}", first->index);
+    Bytes left = 0;
+    int guests = 0;
     for (const analysis::Guest& guest : first->guests) {
-      const std::string who = guest.rank < 0     ? "another process"
-                              : guest.copies > 1 ? fmt::format("{} other ranks", guest.copies)
-                                                 : fmt::format("rank {}", guest.rank);
-      label += fmt::format(", with {} left by {}", format_bytes(guest.copies * (guest.context + guest.reserved)), who);
+      left += guest.copies * (guest.context + guest.reserved);
+      guests += guest.copies;
+    }
+    if (guests) {
+      label += fmt::format(", with {} left by {}", format_bytes(left),
+                           format_plural(guests, "other process", "other processes"));
     }
     text += row(first->required, label);
     first = next;

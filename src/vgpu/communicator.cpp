@@ -85,9 +85,13 @@ std::vector<Payload> Communicator::exchange(const Payload& own, int root) {
 
 void Communicator::collective(const void* source, std::size_t offered, void* target, std::size_t received,
                               bool floating, int root, const std::function<std::string(const Payloads&)>& combine) {
-  if (root >= present_) observer::needs_every_rank("a rank after the second sends data of its own");
   Payload result;
-  if (!in_one_process_ && offered <= observer::exchange_limit(floating)) {
+  const bool exchanged = !in_one_process_ && offered <= observer::exchange_limit(floating);
+  if (exchanged && root >= present_) {
+    // A gather into a list is one broadcast from each rank in turn.
+    if (stand_in_bytes_ != offered) observer::needs_every_rank("a rank after the second sends data of its own");
+    result = stand_in_broadcast_;
+  } else if (exchanged) {
     const std::vector<Payload> payloads = exchange(payload_at(source ? source : target, offered), root);
     Payloads parts;
     result.truth = Truth::known;
@@ -97,6 +101,8 @@ void Communicator::collective(const void* source, std::size_t offered, void* tar
       parts.push_back(&payload.bytes);
     }
     if (target && result.truth != Truth::unknown) result.bytes = combine(parts);
+    if (present_ < size_ && root == present_ - 1)
+      std::tie(stand_in_broadcast_, stand_in_bytes_) = std::tie(result, offered);
   } else if (root == rank_) {
     return target && target != source ? observer::copy(target, source, received) : void();
   }

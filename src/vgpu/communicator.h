@@ -42,6 +42,8 @@ class Communicator {
   std::vector<int> global_ranks_;  // of those present
   bool in_one_process_;
   std::size_t overhead_;
+  Payload stand_in_broadcast_;  // the last that came from the member who stands for the rest
+  std::size_t stand_in_bytes_ = 0;
   int round_ = 0;
   std::map<int, int> sent_, received_;
 };

@@ -51,6 +51,8 @@ _libraries: dict[str, Any] = {}
 _seen: set[str] = set()
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _BACKENDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_ONLY_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_EXPLICIT = ("CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd")
 
 
 def _runs_on_cuda(name: str) -> bool:
@@ -61,9 +63,7 @@ def _runs_on_cuda(name: str) -> bool:
     if _has_kernel(name, "CUDA"):
         return True
     # A kernel of ours on a composite operator would take its autograd away.
-    explicit = _has_kernel(name, "CompositeExplicitAutograd") or _has_kernel(
-        name, "CompositeExplicitAutogradNonFunctional"
-    )
+    explicit = any(_has_kernel(name, key) for key in _EXPLICIT)
     return explicit and not _has_kernel(name, "CompositeImplicitAutograd")
 
 
@@ -74,17 +74,25 @@ def _overload(name: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
+@functools.lru_cache(maxsize=None)
+def _serving_key(name: str, backend: Any) -> Any:
+    """A kernel can only be called under the key that it was registered with, which may be an alias."""
+    for key in (backend, *(getattr(torch._C.DispatchKey, alias) for alias in _EXPLICIT)):
+        if _has_kernel(name, key):
+            return key
+    raise NotImplementedError(f"Could not run '{name}' with arguments from the '{backend.name}' backend.")
+
+
 def _backend_kernel(name: str) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        tensors = [*tensors_in(args), *tensors_in(list(kwargs.values()))]
-        keys = functools.reduce(lambda left, right: left | right, map(torch._C._dispatch_keys, tensors), _ONLY_CPU)
+        keys = _ONLY_CPU
+        for tensor in tensors_in([args, *kwargs.values()]):
+            keys = keys | torch._C._dispatch_keys(tensor)
+        key = _serving_key(name, (keys & _BACKENDS).highestPriorityTypeId())
         with torch._C.DisableTorchFunction():
-            return _overload(name)._op_dk((keys & _BACKENDS).highestPriorityTypeId(), *args, **kwargs)
+            return _overload(name)._op_dk(key, *args, **kwargs)
 
     return call
-
-
-_ONLY_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
 def _register(name: str, key: str, scope: int) -> None:

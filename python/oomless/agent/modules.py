@@ -1,4 +1,4 @@
-"""Records each call of an nn.Module. Global hooks would do, but they take PyTorch and torch.compile off their usual path."""
+"""Records each call of an nn.Module. Global hooks would take PyTorch and torch.compile off their usual path."""
 
 from __future__ import annotations
 
