@@ -7,6 +7,8 @@
 namespace oomless::launch::layout {
 
 constexpr const char* kFolderVariable = "OOMLESS_SANDBOX_FOLDER";
+// Set in a command's environment, this lets it reach the real GPUs.
+constexpr const char* kGpuVariable = "OOMLESS_SANDBOX_GPU";
 
 // Inside that folder.
 constexpr const char* kExchange = "/exchange";

@@ -211,7 +211,7 @@ class Root {
     const std::map<const char*, const char*> links{
         {"ptmx", "pts/ptmx"}, {"fd", "/proc/self/fd"}, {"stdin", "fd/0"}, {"stdout", "fd/1"}, {"stderr", "fd/2"}};
     for (const auto& [name, target] : links) fs::create_symlink(target, devices / name);
-    for (const char* device : layout::kHarmlessDevices) {
+    for (const fs::path& device : plan_.devices) {
       if (fs::exists(fs::symlink_status(inside(device)))) continue;
       touch(inside(device));
       bind(device, inside(device));

@@ -12,6 +12,7 @@ struct OverlayPlan {
   // Where the command is likely to write. An ordinary user's overlay cannot copy up another owner's folder, so
   // those on the way there are made beforehand.
   std::vector<std::filesystem::path> likely_targets;
+  std::vector<std::filesystem::path> devices;  // that the command may use
 };
 
 // Call in a new mount namespace. Throws UserError.

@@ -120,7 +120,7 @@ void forgo_privileges() { require(::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "giv
 
 }  // namespace
 
-void restrict_with_landlock(const std::filesystem::path& folder) {
+void restrict_with_landlock(const std::filesystem::path& folder, const std::vector<std::filesystem::path>& devices) {
   const long abi = require(::syscall(kLandlockCreate, nullptr, 0, 1), "use Landlock");
   if (abi < kAbiWithMoves) throw UserError("This kernel's Landlock forbids moving files between folders.");
   struct {
@@ -128,7 +128,7 @@ void restrict_with_landlock(const std::filesystem::path& folder) {
   } const handled{kWriteFile | kRemoveMakeAndMove, 0, abi >= kAbiWithScopes ? kScopeSocketsAndSignals : 0};
   const Descriptor ruleset(require(::syscall(kLandlockCreate, &handled, sizeof handled, 0), "use Landlock"));
   allow(ruleset, folder, handled.files);
-  for (const char* device : layout::kHarmlessDevices) allow(ruleset, device, kWriteFile);
+  for (const std::filesystem::path& device : devices) allow(ruleset, device, kWriteFile);
   allow(ruleset, "/proc", kWriteFile);  // a thread's name is set there
   forgo_privileges();
   require(::syscall(kLandlockRestrict, ruleset.get(), 0), "use Landlock");

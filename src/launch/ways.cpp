@@ -55,6 +55,15 @@ std::vector<fs::path> likely_targets(const Command& command) {
 
 }  // namespace
 
+std::vector<fs::path> gpu_devices() {
+  std::vector<fs::path> devices;
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator("/dev", error)) {
+    if (entry.path().string().starts_with("/dev/nvidia") && entry.is_character_file(error)) devices.push_back(entry);
+  }
+  return devices;
+}
+
 Way choose_way(const fs::path& folder) {
   std::string reasons;
   for (const auto& [way, name] : candidates()) {
@@ -72,8 +81,11 @@ Way choose_way(const fs::path& folder) {
 }
 
 void confine(Way way, const fs::path& folder, const Command& command) {
-  if (uses_namespaces(way)) enter_namespaces({folder, way == Way::kNamespaces, likely_targets(command)});
-  if (way == Way::kLandlock) restrict_with_landlock(folder);
+  std::vector<fs::path> devices =
+      command.environment.contains(layout::kGpuVariable) ? gpu_devices() : std::vector<fs::path>();
+  devices.insert(devices.end(), layout::kHarmlessDevices.begin(), layout::kHarmlessDevices.end());
+  if (uses_namespaces(way)) enter_namespaces({folder, way == Way::kNamespaces, likely_targets(command), devices});
+  if (way == Way::kLandlock) restrict_with_landlock(folder, devices);
   if (way == Way::kSeccomp) restrict_with_seccomp_alone();
 }
 

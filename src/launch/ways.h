@@ -13,6 +13,9 @@ inline bool uses_namespaces(Way way) { return way == Way::kNamespaces || way == 
 
 // Tries them, best first; $OOMLESS_SANDBOX narrows the choice. Throws UserError if none works.
 Way choose_way(const std::filesystem::path& folder);
+
+// The device files of the NVIDIA driver; none on a machine without a GPU.
+std::vector<std::filesystem::path> gpu_devices();
 // Confines the calling process, which is about to become `command`.
 void confine(Way way, const std::filesystem::path& folder, const Command& command);
 std::filesystem::path library_for(Way way);

@@ -64,7 +64,7 @@ class ProcessComparer {
     for (const Record& record : reference_.records(kind, step_)) {
       const auto found = unmatched.extract(record.name);
       if (!found) {
-        differs(record.name, fmt::format("{} is missing", noun));
+        differs(record.name, fmt::format("{} is missing in the second run", noun));
       } else if (const Record& second = *found.mapped(); second.shape != record.shape) {
         differs(record.name, fmt::format("{} has the shape [{}], not [{}]", noun, second.shape, record.shape));
       } else if (second.type != record.type || reference_.bytes(record) != other_.bytes(second)) {
@@ -74,7 +74,7 @@ class ProcessComparer {
       }
     }
     for (const auto& [name, record] : unmatched) {
-      differs(record->name, fmt::format("{} exists only in the second run", noun));
+      differs(record->name, fmt::format("{} is missing in the first run", noun));
     }
   }
 
@@ -154,7 +154,7 @@ class ProcessComparer {
   void compare_scalars(Step& step, bool finite) {
     step.loss = total(reference_, Kind::loss, step_);
     step.other_loss = total(other_, Kind::loss, step_);
-    if (!scalars_agree(Kind::loss, "loss")) result_.losses_agree = false;
+    step.losses_agree = scalars_agree(Kind::loss, "loss");
     if (finite) scalars_agree(Kind::norm, "gradient norm before clipping");
   }
 

@@ -19,13 +19,13 @@ struct Difference {
 
 struct Step {
   std::optional<double> loss, other_loss;  // summed over the step's backward passes
+  bool losses_agree = true;
   double gradient_norm = 0;
   double gradient_error = 0;  // the largest of one gradient, relative to `gradient_norm`
 };
 
 struct Comparison {
   bool bitwise = true;
-  bool losses_agree = true;
   double max_relative_error = 0;
   std::string worst;  // where that was
   double tolerance = 0;
@@ -36,6 +36,7 @@ struct Comparison {
   int gradients = 0, buffers = 0, outputs = 0, ranks = 0;
 
   [[nodiscard]] bool equal() const { return differences.empty(); }
+  [[nodiscard]] bool first_loss_agrees() const { return !steps.empty() && steps[0].loss && steps[0].losses_agree; }
 };
 
 // Gradients may differ by rounding. With `exact`, parameters and buffers may not.

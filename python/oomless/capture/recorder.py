@@ -14,8 +14,8 @@ import torch
 from oomless import naming
 from oomless.capture.records import Reference, Writer
 
-_STEPS = 3
-_MOST_STEPS = 24  # a loss scaler may need many to find its scale
+_STEPS = int(os.environ["OOMLESS_VERIFY_STEPS"])
+_MOST_STEPS = _STEPS + 20  # a loss scaler may need many to find its scale; src/verify/runs.cpp allows for them
 _MOST_OUTPUTS = 12
 _SECONDS_FOR_OTHER_RANKS = 120
 

@@ -37,6 +37,8 @@ std::string_view sandbox_folder() {
   return folder.view();
 }
 
+bool may_use_gpu() { return std::getenv(layout::kGpuVariable) != nullptr; }
+
 // Before the program can change its environment.
 __attribute__((constructor)) static void remember_folder() { sandbox_folder(); }
 

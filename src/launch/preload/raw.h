@@ -84,6 +84,7 @@ class Path {
 };
 
 std::string_view sandbox_folder();
+bool may_use_gpu();
 // The type and permissions of `path` itself; 0 and errno if there is none.
 mode_t mode_of(const Path& path);
 // Closes without touching errno.

@@ -40,7 +40,7 @@ class Walk {
     place_.direct = is_direct(place_.name);
     const bool layered = touched && !place_.direct;
     place_.upper = layered ? mode_of(in_tree(layout::kUpper, place_.name)) : 0;
-    const bool hidden = !lower_parent || place_.name.view().starts_with("/dev/nvidia") ||
+    const bool hidden = !lower_parent || (place_.name.view().starts_with("/dev/nvidia") && !may_use_gpu()) ||
                         (layered && S_ISREG(mode_of(in_tree(layout::kGone, place_.name))));
     place_.lower = hidden ? 0 : mode_of(place_.name);
     return place_.mode() || hidden || errno == ENOENT;

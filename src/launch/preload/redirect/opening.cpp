@@ -15,7 +15,8 @@ namespace {
 
 bool is_harmless_to_write(const Path& name) {
   const bool of_a_process = name.view().starts_with("/proc/") && name.view()[6] >= '0' && name.view()[6] <= '9';
-  return of_a_process || name.is_within(sandbox_folder()) ||
+  return of_a_process || (name.view().starts_with("/dev/nvidia") && may_use_gpu()) ||
+         name.is_within(sandbox_folder()) ||
          std::ranges::any_of(layout::kHarmlessDevices, [&](const char* device) { return name.is_within(device); });
 }
 

@@ -1,0 +1,70 @@
+#include "verify/verify.h"
+
+#include <memory>
+
+#include "base/error.h"
+#include "cli/checked_run.h"
+#include "cli/options.h"
+#include "launch/ways.h"
+#include "report/html.h"
+#include "report/verify_report.h"
+
+namespace oomless::cli {
+namespace {
+
+struct Options {
+  RunOptions run;
+  OutputOptions output;
+  std::string plan, against;
+  bool on_cpu = false;
+};
+
+verify::Request request_of(const Options& options) {
+  if (!options.plan.empty() && !options.against.empty()) throw UserError("Give either --plan or --against, not both.");
+  if (options.run.resume || !options.run.until.empty()) {
+    throw UserError("`oomless verify` compares the first steps of a run, so --resume and --until do not apply.");
+  }
+  std::vector<std::string> remarks;
+  verify::Request request{options.run.resolve(remarks)};
+  if (options.run.steps > 0) request.steps = options.run.steps;
+  const auto is_card = [](const std::filesystem::path& device) { return std::isdigit(device.string().back()) != 0; };
+  request.on_real_gpu = !options.on_cpu && std::ranges::any_of(launch::gpu_devices(), is_card);
+  if (!options.against.empty()) {
+    request.against = {"/bin/sh", "-c", options.against};
+  } else if (!options.plan.empty() || std::filesystem::exists("plan.json")) {
+    request.run.plan = options.plan.empty() ? "plan.json" : options.plan;
+  } else {
+    throw UserError("Nothing to verify: there is no plan.json here. Give --plan FILE or --against 'COMMAND'.");
+  }
+  return request;
+}
+
+int run(const Options& options) {
+  options.output.validate();
+  verify::Verification result;
+  try {
+    result = verify::verify(request_of(options));
+  } catch (const verify::ScriptFailed& failure) {
+    throw ScriptFailure(failure.what());
+  }
+  options.output.write(
+      report::verify_text(result, report::Style::for_stdout()), [&] { return report::verify_json(result); },
+      [&] { return report::text_html("oomless verify", report::verify_text(result, {})); });
+  return !result.repeatable() ? kCannot : result.comparison.equal() ? kYes : kNo;
+}
+
+Action declare(CommandLine& line) {
+  const auto options = std::make_shared<Options>();
+  line.option("--plan", "FILE", options->plan, "The plan to test; by default plan.json");
+  line.option("--against", "COMMAND", options->against, "Compare with another command, such as a patched script");
+  line.flag("--cpu", options->on_cpu, "Compute on the CPU, although this machine has a GPU");
+  options->run.declare(line);
+  options->output.declare(line);
+  return [options] { return run(*options); };
+}
+
+const Registration registration(40, "verify", "Prove with real numbers that a plan or a patch trains the same model",
+                                declare);
+
+}  // namespace
+}  // namespace oomless::cli

@@ -1,0 +1,115 @@
+#include "verify/runs.h"
+
+#include <fmt/format.h>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "launch/layout.h"
+#include "verify/size.h"
+
+namespace oomless::verify {
+namespace fs = std::filesystem;
+namespace {
+
+// The capture ends a run itself. This only ends one that never trains.
+constexpr int kSpareSteps = 100;
+constexpr std::size_t kOutputShown = 4000;
+constexpr std::string_view kUseSmallSizes =
+    "Pass the script small sizes (width, resolution, batch): every fix of a plan acts at any size.";
+
+void require_success(const launch::Ending& ending, std::string_view description) {
+  if (ending.status == 0 || ending.stopped) return;
+  const std::string_view output = ending.output;
+  if (const std::size_t start = output.rfind("oomless cannot apply"); start != std::string_view::npos) {
+    throw UserError(printable(output.substr(start, output.find('\n', start) - start)));
+  }
+  throw ScriptFailed(fmt::format("The command {} failed with status {}:\n\n{}", description, ending.status,
+                                 printable(output.substr(output.size() - std::min(output.size(), kOutputShown)))));
+}
+
+void link_captures(const fs::path& from, const fs::path& to) {
+  fs::create_directories(to);
+  for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
+    std::error_code refused;
+    fs::create_hard_link(entry, to / entry.path().filename(), refused);
+    if (refused) fs::copy_file(entry, to / entry.path().filename());
+  }
+}
+
+launch::Ending run_on_real_gpu(const launch::VirtualRun& run, launch::Sandbox& sandbox) {
+  launch::Environment environment = run.extra_environment;
+  environment.merge(launch::current_environment());
+  std::string& path = environment["PYTHONPATH"];
+  path = (parts_folder() / "python" / "inject").string() + (path.empty() ? "" : ":") + path;
+  environment.erase("OOMLESS_PLAN");
+  if (run.plan) environment["OOMLESS_PLAN"] = fs::absolute(*run.plan);
+  environment[launch::layout::kGpuVariable] = "1";
+  // TF32 rounds far above the tolerance, and cuBLAS repeats itself only with a fixed workspace.
+  environment["NVIDIA_TF32_OVERRIDE"] = "0";
+  environment.emplace("CUBLAS_WORKSPACE_CONFIG", ":4096:8");
+  return sandbox.run({run.command, environment, run.show_output});
+}
+
+}  // namespace
+
+Runs::Runs(const Request& request) : request_(request), room_(available_host_memory()) {
+  if (request.on_real_gpu) return;
+  room_ = std::min(room_, request.run.host_memory.value_or(room_));
+  launch::VirtualRun run = request.run;
+  run.plan.reset();
+  run.steps = request.steps;
+  run.show_output = false;
+  run.progress_label = "Measuring";
+  const launch::Recording recording = launch::record(run);
+  const Size size = size_with_arithmetic(recording.trace);
+  if (size.memory > room_) {
+    throw UserError(fmt::format("With real arithmetic this run needs about {} of host memory, and {} is available. {}",
+                                format_bytes(size.memory), format_bytes(room_), kUseSmallSizes));
+  }
+  // Per step a gradient and a value, in two or three runs.
+  const Bytes files = size.weights * (2 * request.steps + 1) * 3;
+  if (const auto free = static_cast<Bytes>(fs::space(kept_.path()).available); files > free) {
+    throw UserError(fmt::format("The recorded numbers could take {}, and {} has {} free. {}", format_bytes(files),
+                                kept_.path().parent_path().string(), format_bytes(free), kUseSmallSizes));
+  }
+}
+
+Captures Runs::unchanged() {
+  launch::VirtualRun run = request_.run;
+  run.plan.reset();
+  return capture(run, request_.run.plan ? "without the plan" : "after `--`");
+}
+
+Captures Runs::changed() {
+  launch::VirtualRun run = request_.run;
+  if (!request_.against.empty()) run.command = request_.against;
+  return capture(run, run.plan ? "with the plan" : "of --against");
+}
+
+Captures Runs::capture(launch::VirtualRun run, std::string_view description) {
+  launch::Sandbox sandbox(run.sandbox);
+  const fs::path written = sandbox.exchange_folder() / "numbers", reference = sandbox.exchange_folder() / "reference";
+  fs::create_directory(written);
+  run.extra_environment.insert({{"OOMLESS_VERIFY", written},
+                                {"OOMLESS_VERIFY_STEPS", std::to_string(request_.steps)},
+                                {"OOMLESS_PLAN_EXERCISE", "1"},
+                                {"PYTHONHASHSEED", "0"}});
+  if (count_ > 0) {
+    link_captures(kept_.path() / "0", reference);
+    run.extra_environment["OOMLESS_VERIFY_REFERENCE"] = reference;
+  }
+  run.progress_label = fmt::format("Running the command {}", description);
+  run.compute_all = run.all_ranks = true;
+  run.steps = request_.steps + kSpareSteps;
+  // Should the quick run have missed something larger, the script fails before the machine does.
+  run.card.capacity = room_ + run.card.context;
+  run.raise_oom = true;
+  require_success(request_.on_real_gpu ? run_on_real_gpu(run, sandbox) : launch::record(run, sandbox).ending,
+                  description);
+  const fs::path folder = kept_.path() / std::to_string(count_++);
+  link_captures(written, folder);
+  return read_captures(folder);
+}
+
+}  // namespace oomless::verify

@@ -1,0 +1,72 @@
+#include "verify/size.h"
+
+#include <algorithm>
+#include <fstream>
+#include <limits>
+#include <string>
+
+namespace oomless::verify {
+namespace {
+
+// The CPU computes each result apart and then copies it, in float32 at least. Fused attention has no fused form there.
+Bytes scratch_of(const trace::Process& process, const trace::Op& op) {
+  constexpr Bytes kFloat = 4, kScoreCopies = 4;
+  const trace::Operator& kind = process.operators[op.op];
+  Bytes bytes = 0;
+  for (const trace::Tensor& output : op.outputs) {
+    if (!kind.view && output.layout != trace::kNone) bytes += process.layouts[output.layout].elements() * kFloat;
+  }
+  const trace::Argument *query = process.argument(op, "query"), *key = process.argument(op, "key");
+  if (query == nullptr || key == nullptr || query->tensors.empty() || key->tensors.empty()) return bytes;
+  const trace::Layout &queries = process.layouts[query->tensors[0].layout],
+                      &keys = process.layouts[key->tensors[0].layout];
+  if (queries.shape.size() != 4 || keys.shape.size() != 4) return bytes;
+  return bytes + queries.shape[0] * queries.shape[1] * queries.shape[2] * keys.shape[2] * kFloat * kScoreCopies;
+}
+
+Size size_of(const trace::Process& process) {
+  Bytes on_card = 0, on_host = 0, weights = 0;
+  Size size;
+  for (const trace::Event& event : process.events) {
+    Bytes scratch = 0;
+    if (event.kind == trace::Event::Kind::allocate || event.kind == trace::Event::Kind::free) {
+      const trace::Block& block = process.blocks[event.index];
+      const Bytes change = event.kind == trace::Event::Kind::allocate ? block.size : -block.size;
+      on_card += change;
+      weights += block.role == trace::Role::weights ? change : 0;
+    }
+    if (event.kind == trace::Event::Kind::host) on_host = event.bytes;
+    if (event.kind == trace::Event::Kind::op) scratch = scratch_of(process, process.ops[event.index]);
+    size = {std::max(size.memory, on_card + on_host + scratch), std::max(size.weights, weights)};
+  }
+  return size;
+}
+
+Bytes number_in(const char* path, std::string_view after, Bytes otherwise) {
+  std::ifstream file(path);
+  for (std::string word; !after.empty() && file >> word && word != after;) {
+  }
+  Bytes number = 0;
+  return file >> number ? number : otherwise;
+}
+
+}  // namespace
+
+Size size_with_arithmetic(const trace::Trace& trace) {
+  Size total;
+  for (const trace::Process& process : trace.processes) {
+    const Size size = size_of(process);
+    total = {total.memory + size.memory * process.stands_for, total.weights + size.weights * process.stands_for};
+  }
+  return total;
+}
+
+Bytes available_host_memory() {
+  constexpr Bytes kNoLimit = std::numeric_limits<Bytes>::max() / (2 * kKiB);
+  const Bytes limit = std::min(number_in("/sys/fs/cgroup/memory.max", "", kNoLimit),
+                               number_in("/sys/fs/cgroup/memory/memory.limit_in_bytes", "", kNoLimit));
+  const Bytes held = number_in("/sys/fs/cgroup/memory.stat", "anon", 0);
+  return std::min(number_in("/proc/meminfo", "MemAvailable:", kNoLimit) * kKiB, limit - held);
+}
+
+}  // namespace oomless::verify

@@ -1,0 +1,17 @@
+// Whether a run with real arithmetic fits on this machine.
+#pragma once
+
+#include "trace/trace.h"
+
+namespace oomless::verify {
+
+struct Size {
+  Bytes memory = 0;   // of all processes together
+  Bytes weights = 0;  // likewise
+};
+
+Size size_with_arithmetic(const trace::Trace& trace);
+// What the kernel can spare, within this control group's limit.
+Bytes available_host_memory();
+
+}  // namespace oomless::verify
