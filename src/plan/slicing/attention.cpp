@@ -15,7 +15,7 @@ using trace::Tensor;
 
 // The parts of the budget that one block of scores may take. Backward holds about five such tensors.
 constexpr int kShares[] = {32, 256};
-constexpr Bytes kSmallestBlock = kMiB, kLargestBlock = kGiB;
+constexpr Bytes kSmallestBlock = 256, kLargestBlock = kGiB;
 constexpr Id kLongestChain = 200;  // operators from one product to the other
 
 // From the product of queries and keys to the product with the values.
@@ -75,7 +75,8 @@ class ChainFinder {
       return std::nullopt;
     const std::size_t left = name == "baddbmm" ? 1 : 0;
     const trace::Layout& scores = process_.layouts[op.outputs[0].layout];
-    if (scores.bytes() < 2 * kSmallestBlock || process_.blocks[op.outputs[0].block].device != subject_.device) {
+    if (scores.bytes() < subject_.budget / std::ranges::max(kShares) ||
+        process_.blocks[op.outputs[0].block].device != subject_.device) {
       return std::nullopt;
     }
     Chain chain{{first, first}, {op.outputs[0].block}, scores.elements(), scores.bytes(), scores.bytes()};

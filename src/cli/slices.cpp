@@ -1,0 +1,75 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <iostream>
+#include <memory>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "cli/command_line.h"
+#include "plan/slicing/slicing.h"
+#include "trace/reader.h"
+
+namespace oomless::cli {
+namespace {
+
+struct Options {
+  std::string trace, memory, output;
+};
+
+// For each module, the coarsest slices that `fit` would consider.
+std::vector<plan::Fix> possible_fixes(const trace::Trace& trace, Bytes budget) {
+  const auto& process = *std::ranges::max_element(trace.processes, {}, [](const auto& one) { return one.ops.size(); });
+  if (process.ops.empty()) throw UserError("This trace holds no operators. Record one with `oomless check --trace`.");
+  const plan::Subject subject{process, process.blocks.empty() ? 0 : process.blocks.back().device, trace.card, 1,
+                              budget};
+  std::vector<plan::Fix> fixes;
+  for (const auto source : {plan::slicing::sliced_calls, plan::slicing::attention_by_rows}) {
+    for (plan::Candidate& candidate : source(subject)) {
+      if (!fixes.empty() && fixes.back().id == candidate.fix.id && fixes.back().target == candidate.fix.target) {
+        fixes.pop_back();
+      }
+      fixes.push_back(std::move(candidate.fix));
+    }
+  }
+  return fixes;
+}
+
+std::string describe(const plan::Fix& fix) {
+  if (fix.id != "slice_call") {
+    return std::get<bool>(fix.options.at("fuse")) ? "attention, by a fused kernel" : "attention, by query rows";
+  }
+  std::string text;
+  for (const auto& [name, dim] : std::get<std::map<std::string, std::int64_t>>(fix.options.at("inputs"))) {
+    text += fmt::format("{}dimension {} of argument {}", text.empty() ? "" : ", ", dim, name);
+  }
+  return text;
+}
+
+int run(const Options& options) {
+  if (!options.output.empty()) require_writable(options.output);
+  const trace::Trace trace = trace::read_trace(options.trace);
+  if (trace.processes.empty()) throw UserError("This trace holds no process.");
+  const Bytes budget = options.memory.empty() ? trace.card.capacity : parse_bytes(options.memory);
+  const plan::Plan plan{shell_words(trace.command), trace.card.name, possible_fixes(trace, budget)};
+  if (!options.output.empty()) write_file(options.output, plan::plan_text(plan));
+  if (options.output != "-") {
+    for (const plan::Fix& fix : plan.fixes) std::cout << printable(fix.target + ": " + describe(fix)) << '\n';
+    if (plan.fixes.empty()) std::cout << "No call that matters on " << format_bytes(budget) << " can be sliced.\n";
+  }
+  return plan.fixes.empty() ? kNo : kYes;
+}
+
+Action declare(CommandLine& line) {
+  const auto options = std::make_shared<Options>();
+  line.option("trace", "TRACE", options->trace, "From `oomless check --trace`");
+  line.option("--memory", "SIZE", options->memory, "Leave out calls that are small beside this; by default the card");
+  line.option("-o", "FILE", options->output, "Write them all as a plan, to pick from");
+  return [options] { return run(*options); };
+}
+
+const Registration registration(75, "slices", "List the calls in a trace that may be sliced", declare);
+
+}  // namespace
+}  // namespace oomless::cli

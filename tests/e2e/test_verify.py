@@ -1,0 +1,147 @@
+"""`oomless verify`, on patches made by hand and on plans."""
+
+import json
+import shlex
+
+import pytest
+from harness import PYTHON, oomless, reporting, write_script
+
+TRAIN = """
+    import os, sys, time, torch
+    from torch import nn
+    from torch.utils.checkpoint import checkpoint
+
+    mode = sys.argv[1]
+    if mode == "clock":
+        torch.manual_seed(time.time_ns())
+    if mode == "crash":
+        raise ValueError("no such data set")
+    assert not os.path.exists("checkpoint.pt"), "an earlier run's file is visible"
+    open("checkpoint.pt", "w").close()
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(0.1))
+            self.head = nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 1))
+
+        def forward(self, x):
+            return self.head(checkpoint(self.body, x, use_reentrant=True) if mode == "reentrant" else self.body(x))
+
+    net = Net().cuda()
+    if "RANK" in os.environ:
+        torch.distributed.init_process_group("nccl")
+        torch.cuda.set_device(int(os.environ["RANK"]))
+        net = nn.parallel.DistributedDataParallel(net.cuda())
+    optimizer = torch.optim.Adam(net.parameters(), lr=0.01)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = net(torch.randn(2**32 if mode == "huge" else 12, 8, device="cuda")).square().mean()
+        loss.backward()
+        nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+        return loss
+
+    while True:
+        optimizer.step(closure)
+"""
+
+SLICED_HEAD = {
+    "id": "slice_call",
+    "class": "rounding",
+    "target": "Net.head",
+    "options": {"ranks": {"0": 2}, "inputs": {"0": 0}, "outputs": {"0": 0}, "elements": 2**30},
+}
+RECOMPUTED_BODY = {"id": "recompute", "class": "exact", "target": "Net.body"}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_script(tmp_path, TRAIN)
+    return tmp_path
+
+
+def with_plan(folder, fixes, *flags, mode="plain", launcher=(PYTHON,)):
+    (folder / "plan.json").write_text(json.dumps({"format": 1, "fixes": fixes}))
+    return reporting(folder, "verify", *flags, "--", *launcher, "train.py", mode)
+
+
+def against(folder, other, mode="plain"):
+    command = shlex.join([PYTHON, "train.py", other])
+    return reporting(folder, "verify", "--against", command, "--", PYTHON, "train.py", mode)
+
+
+def differences(outcome):
+    return {difference["name"]: difference["what"] for difference in outcome.report["differences"]}
+
+
+def test_an_exact_plan_is_equal_bit_for_bit(folder):
+    outcome = with_plan(folder, [RECOMPUTED_BODY], "--html", "verify.html")
+    assert outcome.status == 0, outcome
+    report = outcome.report
+    assert (report["equal"], report["bitwise"], report["max_relative_error"]) == (True, True, 0)
+    assert (len(report["steps"]), report["gradients"], report["buffers"]) == (3, 8, 3)
+    assert "Equal, bit for bit" in (folder / "verify.html").read_text()
+    assert not (folder / "checkpoint.pt").exists()
+
+
+def test_rounding_is_measured_from_the_same_state_on_every_rank(folder):
+    # The bias before BatchNorm has a gradient of pure noise, which Adam turns into whole steps.
+    launcher = PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2
+    outcome = with_plan(folder, [SLICED_HEAD], "--gpus", 2, launcher=launcher)
+    assert outcome.status == 0, outcome
+    assert not outcome.report["bitwise"]
+    assert 0 < outcome.report["max_relative_error"] < 1e-6
+    assert outcome.report["ranks"] == 2
+    assert "slice_call of Net.head: 3 slices" in outcome.stdout
+
+
+def test_reentrant_checkpointing_drops_gradients_while_the_loss_is_equal(folder):
+    outcome = against(folder, "reentrant")
+    assert outcome.status == 1, outcome
+    assert outcome.report["steps"][0]["loss"] == outcome.report["steps"][0]["other_loss"]
+    missing = {name for name, what in differences(outcome).items() if what.startswith("gradient is missing")}
+    assert missing == {f"Net.body.{layer}.{name}" for layer in (0, 1) for name in ("weight", "bias")}
+    assert "the first loss is the same" in " ".join(outcome.stdout.split())
+
+
+def test_a_script_that_is_not_repeatable_is_not_judged(folder):
+    outcome = with_plan(folder, [RECOMPUTED_BODY], mode="clock")
+    assert outcome.status == 2, outcome
+    assert "not repeatable by itself" in outcome.stdout
+    assert (outcome.report["equal"], outcome.report["repeatable"]) == (False, False)
+
+
+def test_what_would_not_fit_in_host_memory_is_refused(folder):
+    outcome = with_plan(folder, [RECOMPUTED_BODY], mode="huge")
+    assert outcome.status == 2, outcome
+    assert "host memory" in outcome.stderr
+    assert "small sizes" in outcome.stderr
+
+
+def test_a_failing_script_is_shown(folder):
+    outcome = against(folder, "plain", mode="crash")
+    assert outcome.status == 3, outcome
+    assert "no such data set" in outcome.stderr
+
+
+def test_a_run_that_only_samples_is_compared_by_its_results(folder):
+    write_script(folder, TRAIN[: TRAIN.index('    if "RANK"')] + "    torch.no_grad()(net)(torch.randn(9, 8).cuda())")
+    outcome = with_plan(folder, [SLICED_HEAD])
+    assert outcome.status == 0, outcome
+    assert (outcome.report["outputs"], outcome.report["slices"][0]["slices"]) == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "no plan.json"),
+        (["--plan", "a.json", "--against", "true"], "not both"),
+        (["--plan", "absent.json"], "absent.json"),
+        (["--against", "true", "--resume"], "--resume"),
+    ],
+)
+def test_wrong_usage(tmp_path, flags, message):
+    outcome = oomless("verify", *flags, "--", "true", cwd=tmp_path)
+    assert outcome.status == 2, outcome
+    assert message in outcome.stderr
