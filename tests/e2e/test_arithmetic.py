@@ -1,0 +1,38 @@
+"""The arithmetic that `verify` relies on: the virtual GPU's, against the CPU's."""
+
+import json
+import re
+
+from harness import PYTHON, ROOT, check, reporting
+
+
+def computed(folder, *command):
+    outcome = reporting(folder, "check", "--compute-all", "--show-output", "--", PYTHON, *command)
+    assert outcome.status == 0, outcome
+    return outcome.stderr
+
+
+def test_operators_that_exist_only_for_cuda(tmp_path):
+    output = computed(tmp_path, ROOT / "tests" / "e2e" / "scripts" / "cuda_only.py")
+    assert "finished" in output, output
+    assert "DIFFERS" not in output, output
+
+
+def test_a_part_of_pytorchs_own_samples(tmp_path):
+    output = computed(tmp_path, ROOT / "benchmarks" / "operators.py", "--every", 9)
+    verdicts = json.loads(re.search("verdicts (.*)", output)[1])
+    assert verdicts["matches"] > 50, output
+    assert "differs" not in verdicts, output
+
+
+def test_an_operator_that_cannot_be_computed_stops_the_run_by_name(tmp_path):
+    source = """
+        import torch
+        library = torch.library.Library("mine", "DEF")
+        library.define("only_on_the_card(Tensor x) -> Tensor")
+        library.impl("only_on_the_card", torch.empty_like, "CUDA")
+        print(torch.ops.mine.only_on_the_card(torch.ones(3, device="cuda")))
+    """
+    outcome = check(tmp_path, source, "--compute-all")
+    assert outcome.status == 2, outcome
+    assert "mine::only_on_the_card" in outcome.stderr
