@@ -10,10 +10,9 @@ import json
 import warnings
 
 import torch
+from oomless.agent import native
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
-
-from oomless.agent import native
 
 SAMPLES = 4
 # Their results are random or uninitialised, so there is nothing to compare.
