@@ -92,7 +92,7 @@ def _stored(operator: Operator, output: Any, result: Any) -> Any:
         if operator.traits & DECIDES_SHAPE and output.shape != result.shape:
             output.resize_(result.shape)
         if output.numel() and result.numel():
-            _on_host(output).copy_(result if output.shape == result.shape else result.reshape(output.shape))
+            _on_host(output).copy_(result.reshape(output.shape) if result.dim() else result)
     return output
 
 

@@ -13,6 +13,7 @@ from oomless import naming
 from oomless.agent import (
     arithmetic,
     compilers,
+    cpu_forms,
     hollow,
     kernels,
     modules,
@@ -60,6 +61,8 @@ def attach() -> None:
     for part in (modules, owners, phases, hollow, compilers, workers, sources):
         part.install()
     kernels.install_on_host()
+    if operators.COMPUTE_ALL:
+        cpu_forms.run_recurrent_layers_by_cell()
     ranks.install(_identify)
     _watch_allocator_calls()
     torch.cuda._lazy_call(_on_first_use)

@@ -240,6 +240,26 @@ def _grid_sample_backward(image: Any, grid: Any, grad: Any) -> Any:
 # Recurrent cells. The last output is the workspace that backward reads.
 
 
+def run_recurrent_layers_by_cell() -> None:
+    """cuDNN runs a whole layer on weights that it lays out itself. Without it, PyTorch calls the cells below."""
+
+    def without_cudnn(method: Form) -> Form:
+        @functools.wraps(method)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            before = torch._C._get_cudnn_enabled()
+            torch._C._set_cudnn_enabled(False)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                torch._C._set_cudnn_enabled(before)
+
+        return wrapped
+
+    torch.nn.RNNBase.flatten_parameters = without_cudnn(torch.nn.RNNBase.flatten_parameters)
+    for layer in (torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU):
+        layer.forward = without_cudnn(layer.forward)
+
+
 @_form("_thnn_fused_lstm_cell")
 def _lstm_cell(from_input: Any, from_hidden: Any, cell: Any, *biases: Any) -> Any:
     gates = _wide(from_input) + from_hidden + sum(_wide(bias) for bias in biases if bias is not None)
