@@ -29,6 +29,14 @@ def make_hollow(tensor: torch.Tensor) -> None:
     native.make_unknown(tensor)
 
 
+def _is_method_of_a_module(frame: Any) -> bool:
+    # Reading `f_locals` would rewrite the dictionary that the script got from `locals()`.
+    classes = (
+        item for item in frame.f_globals.values() if isinstance(item, type) and issubclass(item, torch.nn.Module)
+    )
+    return any(getattr(vars(item).get(frame.f_code.co_name), "__code__", None) is frame.f_code for item in classes)
+
+
 def is_weight(operator: Operator, args: tuple[Any, ...], _kwargs: Any, _: None) -> bool:
     """Whether this fill or draw initialises a model. A constant in a constructor may be a mask, so that is kept."""
     if isinstance(args[0], torch.nn.Parameter):
@@ -39,7 +47,7 @@ def is_weight(operator: Operator, args: tuple[Any, ...], _kwargs: Any, _: None) 
         name = frame.f_code.co_name
         if frame.f_globals.get("__name__") == "torch.nn.init" or name in ("reset_parameters", "_init_weights"):
             return True
-        if random and "init" in name and isinstance(frame.f_locals.get("self"), torch.nn.Module):
+        if random and "init" in name and _is_method_of_a_module(frame):
             return True
         frame = frame.f_back
     return False
