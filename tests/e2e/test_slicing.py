@@ -21,7 +21,7 @@ def found(tmp_path_factory):
         folder, "check", "--steps", 1, "--trace", "run.trace", "--", PYTHON, SCRIPTS / "sliceable.py", DRAWN
     )
     assert checked.status == 0, checked
-    listed = oomless("slices", "run.trace", "--memory", 1, "-o", "plan.json", cwd=folder)
+    listed = oomless("slices", "run.trace", "--memory", "1KiB", "-o", "plan.json", cwd=folder)
     assert listed.status == 0, listed
     assert "ModuleDict.radiance_field: dimension 1 of argument 1\n" in listed.stdout
     plan = json.loads((folder / "plan.json").read_text())

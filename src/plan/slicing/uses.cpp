@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "plan/slicing/rules.h"
+
 namespace oomless::plan::slicing {
 
 bool writes_to(const trace::Process& process, const trace::Op& op, std::size_t position) {
-  return position < 64 && (process.operators[op.op].written >> position & 1U) != 0;
+  if (position >= 64 || (process.operators[op.op].written >> position & 1U) == 0) return false;
+  return short_name(process, op).find("batch_norm") == std::string_view::npos || uses_batch_statistics(process, op);
 }
 
 bool only_views(const trace::Process& process, const trace::Op& op) {
