@@ -114,7 +114,7 @@ class Root {
  private:
   [[nodiscard]] fs::path inside(const fs::path& path) const { return root_ / path.relative_path(); }
   [[nodiscard]] fs::path layer_of(const fs::path& path) const {
-    const fs::path layer = plan_.folder / "layers" / std::to_string(fs::hash_value(path));
+    fs::path layer = plan_.folder / "layers" / std::to_string(fs::hash_value(path));
     fs::create_directories(layer);
     return layer;
   }

@@ -31,7 +31,7 @@ std::vector<NamedWay> candidates() {
     if (ways.empty())
       throw UserError(fmt::format("OOMLESS_SANDBOX is '{}'; use namespaces, landlock or seccomp.", forced));
   }
-  std::ranges::stable_partition(ways, [](const NamedWay& candidate) {
+  std::stable_partition(ways.begin(), ways.end(), [](const NamedWay& candidate) {
     return !uses_namespaces(candidate.way) || overlays_suit(candidate.way == Way::kNamespaces);
   });
   return ways;

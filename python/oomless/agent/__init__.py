@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from oomless.agent import ranks
+from oomless.agent import checkpoints, ranks
 from oomless.imports import when_imported
 
 
@@ -14,6 +14,7 @@ def start() -> None:
     when_imported("random", lambda random: random.seed(0))
     when_imported("numpy.random", lambda random: random.seed(0))
     when_imported("torch", _attach)
+    checkpoints.start()
 
 
 def _attach(torch: Any) -> None:
