@@ -7,11 +7,11 @@ from harness import GIB, MIB, check
 
 SOURCE = """
 import io, json, os, resource
-import accelerate, lightning, safetensors, safetensors.torch, torch
+import accelerate, lightning, numpy, safetensors, safetensors.torch, torch
 
 def state():
     return {"weight": torch.randn(2**28, device="cuda"), "step": torch.tensor(7, device="cuda"),
-            "table": torch.arange(2**19), "measured": torch.from_numpy(__import__("numpy").full(2**19, 0.5))}
+            "table": torch.arange(2**19), "measured": torch.from_numpy(numpy.full(2**19, 0.25))}
 
 def through_memory(saved, path):
     buffer = io.BytesIO()
@@ -22,7 +22,7 @@ def through_memory(saved, path):
 def by_slices(path):
     with safetensors.safe_open(path, "pt", device=0) as file:
         assert file.metadata() == {"epoch": "2"}
-        return {name: file.get_slice(name)[...] for name in file.keys()}
+        return {**safetensors.torch.load_file(path), "weight": file.get_slice("weight")[:]}
 
 cases = {
     "torch": (torch.save, torch.load),
@@ -30,7 +30,7 @@ cases = {
     "mmap": (torch.save, lambda path: torch.load(path, mmap=True)),
     "buffer": (through_memory, torch.load),
     "old format": (lambda *both: torch.save(*both, _use_new_zipfile_serialization=False), torch.load),
-    "safetensors": (safetensors.torch.save_file, lambda path: safetensors.torch.load_file(path, device="cuda")),
+    "safetensors": (safetensors.torch.save_file, safetensors.torch.load_file),
     "slices": (lambda *both: safetensors.torch.save_file(*both, {"epoch": "2"}), by_slices),
 }
 results = {}
@@ -41,7 +41,7 @@ for name, (save, load) in cases.items():
         "disk": os.stat("state.ckpt").st_size,
         "gpu": torch.cuda.memory_allocated(),
         "shape": list(loaded["weight"].shape),
-        "values": [loaded[key].flatten()[-1].item() for key in ("step", "table", "measured") if key == "step" or not loaded[key].is_cuda],
+        "values": [loaded[key].flatten()[-1].item() for key in ("step", "table", "measured")],
     }
     del loaded
 
@@ -97,8 +97,8 @@ def test_only_known_values_are_stored(results, case):
     result = results[case]
     assert result["disk"] < 9 * MIB
     assert result["shape"] == [2**28]
-    assert result["values"] == ([7] if case in ("safetensors", "slices") else [7, 2**19 - 1, 0.5])
-    assert result["gpu"] // GIB == (0 if case == "to host" else 1)
+    assert result["values"] == [7, 2**19 - 1, 0.25]
+    assert result["gpu"] // GIB == (0 if case in ("to host", "safetensors") else 1)
 
 
 @pytest.mark.parametrize(("library", "step"), [("accelerate", 1), ("lightning", 3)])

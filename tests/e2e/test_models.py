@@ -21,6 +21,9 @@ folder, files = os.environ["MODELS"] + "/team", os.environ["FILES"]
 def bytes_read():
     return int(open("/proc/self/io").readline().split()[1])
 
+def on_gpu():
+    return torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
+
 def from_url(url):
     model = transformers.BertModel(transformers.BertConfig.from_pretrained(f"{folder}/bert"))
     model.load_state_dict(torch.hub.load_state_dict_from_url(url))
@@ -42,9 +45,9 @@ cases = {
 }
 results = {}
 for name, load in cases.items():
-    read, before = bytes_read(), torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
+    read, before = bytes_read(), on_gpu()
     model = load().cuda()
-    results[name] = {"read": bytes_read() - read, "gpu": torch.cuda.memory_stats()["requested_bytes.all.current"] - before}
+    results[name] = {"read": bytes_read() - read, "gpu": on_gpu() - before}
     del model
 print("RESULTS", json.dumps(results))
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import io
 import json
 import os
@@ -146,7 +145,8 @@ class _Slice:
 def try_open(filename: Any, device: Any) -> _File | None:
     """None for a bad file, so that the library can say what is wrong with it."""
     with contextlib.suppress(OSError, ValueError, KeyError):
-        return _File(functools.partial(open, os.path.abspath(filename), "rb"), device)
+        path = os.path.abspath(filename)
+        return _File(lambda: open(path, "rb"), device)  # noqa: SIM115
     return None
 
 

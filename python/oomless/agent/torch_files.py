@@ -73,8 +73,8 @@ class _Reader(_Archive):
             return self._archive.get_record_offset(name)
         return 0
 
-    def _tolerating_holes(self) -> contextlib.suppress:
-        return contextlib.suppress(RuntimeError) if self._is_outline else contextlib.suppress()
+    def _tolerating_holes(self) -> Any:
+        return contextlib.suppress(RuntimeError) if self._is_outline else contextlib.nullcontext()
 
 
 def _replace_archives(serialization: Any) -> None:

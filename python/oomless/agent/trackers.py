@@ -1,4 +1,4 @@
-"""Uploads and experiment trackers seem to work, and send nothing. The sandbox would refuse them, and they would fail."""
+"""Uploads and experiment trackers seem to work, and send nothing. In the sandbox they would fail."""
 
 from __future__ import annotations
 
