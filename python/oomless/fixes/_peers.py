@@ -70,7 +70,9 @@ class Peers:
         self._directory = _from_all_ranks((self._listener.address, self._key))
         threading.Thread(target=self._accept, daemon=True).start()
         # Each rank holds a line to every other, and hangs up when its script ends.
-        self._lines = {rank: self._dial(rank) for rank in range(len(hosts)) if rank != dist.get_rank()}
+        # In a check, one process stands for several ranks, which then share its entry.
+        others = {entry for entry in self._directory if entry[1] != self._key}
+        self._lines = {entry: connection.Client(entry[0], authkey=entry[1]) for entry in others}
         threading.Thread(target=self._outlast_peers).start()
 
     def offer(self, shard: Shard) -> int:
@@ -78,7 +80,9 @@ class Peers:
         return len(self._shards) - 1
 
     def ask(self, rank: int, shard: int, steps: int, indices: list[int]) -> Iterator[tuple[int, Any]]:
-        line = self._lines[rank]
+        line = self._lines.get(self._directory[rank])
+        if line is None:
+            return
         try:
             line.send_bytes(json.dumps([shard, steps, indices]).encode())
             for index in indices:
@@ -87,10 +91,6 @@ class Peers:
                     yield index, part
         except (EOFError, OSError) as error:
             raise PlanError(f"oomless could not get rank {rank}'s part of the optimizer's state.") from error
-
-    def _dial(self, rank: int) -> Any:
-        address, key = self._directory[rank]
-        return connection.Client(address, authkey=key)
 
     def _accept(self) -> None:
         while True:
