@@ -49,7 +49,7 @@ void Survey::index_ops() {
   ops.back().begin = ops.back().end = last_event();
   for (Id id = 0; id < blocks.size(); ++id) {
     const trace::Block& block = process.blocks[id];
-    if (block.device != subject.device || block.allocated == kNone) continue;
+    if (block.device != subject.device || block.optional) continue;
     blocks[id].bytes = (block.requested + kAllocatorRounding - 1) / kAllocatorRounding * kAllocatorRounding;
     blocks[id].freed = block.freed == kNone ? last_event() : std::max(block.allocated, block.freed - 1);
     if (block.op == kNone) continue;

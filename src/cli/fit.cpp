@@ -1,0 +1,79 @@
+#include <fmt/format.h>
+
+#include <memory>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "cli/checked_run.h"
+#include "cli/fitted_run.h"
+#include "cli/options.h"
+#include "report/check_report.h"
+#include "report/fit_report.h"
+#include "report/html.h"
+
+namespace oomless::cli {
+namespace {
+
+struct Options {
+  RunOptions run;
+  OutputOptions output;
+  std::string plan_file = "plan.json";
+  bool exact = false;
+};
+
+// `-o train.py` is a slip that must not cost the script.
+void require_replaceable(const Options& options) {
+  const std::string& file = options.plan_file;
+  if (file == "-") throw UserError("The plan must go to a file. --json - prints it as part of the report.");
+  if (file == options.output.json || file == options.output.html) {
+    throw UserError(fmt::format("{} cannot hold both the plan and the report.", file));
+  }
+  require_writable(file);
+  if (!std::filesystem::is_regular_file(file) || std::filesystem::file_size(file) == 0) return;
+  const auto json = nlohmann::json::parse(read_file(file), nullptr, false);
+  if (!json.is_object() || !json.contains("fixes")) {
+    throw UserError(fmt::format("{} exists and is not a plan. Name another file with -o, or remove it.", file));
+  }
+}
+
+int fit(const Options& options) {
+  std::vector<std::string> remarks;
+  const launch::VirtualRun run = options.run.resolve(remarks);
+  options.output.validate();
+  require_replaceable(options);
+  const FittedRun fitted = fit_run(run, options.exact, remarks);
+  const plan::Fitting& fitting = fitted.fitting;
+  if (fitting.found) write_file(options.plan_file, plan::plan_text(fitting.proposal.plan));
+  const CheckedRun &before = fitted.unplanned, &after = fitted.planned ? *fitted.planned : before;
+  const auto text = [&](const report::Style& style) {
+    return report::fit_text(before.trace, before.result, fitting, shell_words({options.plan_file}), style);
+  };
+  const auto json = [&] {
+    nlohmann::ordered_json report = report::check_json(after.trace, after.result);
+    report::add_fit_json(report, before.result, fitting);
+    return report::json_text(report);
+  };
+  const auto html = [&] {
+    if (!fitted.planned) return report::text_html("oomless fit", text({}));
+    return report::comparison_html(text({}), {"Without the plan", before.trace, before.result},
+                                   {"With the plan", after.trace, after.result});
+  };
+  options.output.write(text(report::Style::for_stdout()), json, html);
+  return fitting.found ? kYes : kNo;
+}
+
+Action declare(CommandLine& line) {
+  const auto options = std::make_shared<Options>();
+  options->run.declare(line);
+  line.flag("--exact", options->exact, "Use only fixes that keep gradients bit-identical");
+  line.option("-o,--output", "FILE", options->plan_file, "Where to write the plan (default: plan.json)");
+  options->output.declare(line);
+  return [options] { return fit(*options); };
+}
+
+const Registration registration(20, "fit", "Find the cheapest plan that makes a command fit", declare);
+
+}  // namespace
+}  // namespace oomless::cli

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <optional>
+
+#include "cli/checked_run.h"
+#include "plan/fitting.h"
+
+namespace oomless::cli {
+
+struct FittedRun {
+  CheckedRun unplanned;
+  plan::Fitting fitting;
+  std::optional<CheckedRun> planned;  // with `fitting`'s plan, unless that is empty
+};
+
+// Checks the command, searches for a plan, and checks it again with each plan that the search proposes.
+FittedRun fit_run(const launch::VirtualRun& run, bool exact_only, const std::vector<std::string>& remarks = {});
+
+}  // namespace oomless::cli
