@@ -92,10 +92,20 @@ void narrow(Trend& trend, Bytes capacity, const std::function<Measurement(const 
     const SweepPoint &low = *fitting, &high = *fitting.base();
     const auto gap = std::llround((number_of(high) - number_of(low)) / static_cast<double>(unit));
     if (gap < 2 || !high.measured.failure.empty()) return;
-    // Interpolating hits a straight line at once, but creeps along a curve; so it takes turns with halving.
+    // Interpolating along the curve mostly hits at once. Where the curve has a kink, halving ends the creeping.
+    const SweepPoint* third = &high != &trend.points.back() ? &high + 1
+                              : &low != trend.points.data() ? &low - 1
+                                                            : nullptr;
+    double power = 1;
+    if (third && third->measured.failure.empty()) {
+      power = third < &low ? exponent_through(*third, low, high) : exponent_through(low, high, *third);
+    }
     const double rise = static_cast<double>(std::max<Bytes>(high.measured.required - low.measured.required, 1));
-    const double share = run % 3 == 2 ? 0.5 : static_cast<double>(capacity - low.measured.required) / rise;
-    const auto units = static_cast<std::int64_t>(std::clamp(share * gap, 1.0, gap - 1.0));
+    const double share = std::clamp(static_cast<double>(capacity - low.measured.required) / rise, 0.0, 1.0);
+    const double limit =
+        std::pow(std::lerp(std::pow(number_of(low), power), std::pow(number_of(high), power), share), 1 / power);
+    const double wanted = run == 3 ? gap / 2.0 : (limit - number_of(low)) / static_cast<double>(unit);
+    const auto units = static_cast<std::int64_t>(std::clamp(wanted, 1.0, gap - 1.0));
     const std::string value = std::to_string(std::llround(number_of(low)) + units * unit);
     trend.points.insert(fitting.base(), {value, measure(value), true});
   }

@@ -96,7 +96,7 @@ bool ends_in_windows_path(std::string_view before) {
   before = before.substr(before.size() - std::min<std::size_t>(before.size(), 260));
   before = before.substr(before.rfind('\n') + 1);
   const std::size_t quote = before.rfind('"');
-  if (quote != npos && before.substr(0, quote).ends_with("File ")) return true;
+  if (quote != npos && before.substr(0, quote).ends_with("File ")) return !contains(before.substr(quote), "/");
   const std::string_view word = before.substr(before.find_last_of(" \"") + 1);
   if (contains(word, ".py")) return false;
   return word == "~" || (word.size() == 2 && is_letter(word[0]) && word[1] == ':') || contains(word, "\\");
