@@ -24,6 +24,7 @@ from oomless.agent import (
     ranks,
     requirements,
     sources,
+    suspects,
     workers,
 )
 
@@ -58,7 +59,7 @@ def attach() -> None:
 
     torch.manual_seed(0)
     naming.install()
-    for part in (modules, owners, phases, hollow, compilers, workers, sources):
+    for part in (modules, owners, phases, hollow, compilers, workers, sources, suspects):
         part.install()
     kernels.install_on_host()
     if operators.COMPUTE_ALL:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import re
@@ -21,6 +22,10 @@ _SAMPLING_FUNCTION = re.compile(r"(^|_)(sample|sampling|generate|inference|visua
 on_backward_end: list[Callable[[], None]] = []
 before_step: list[Callable[[Any], None]] = []
 after_step: list[Callable[[Any], None]] = []
+# Before an outermost module call, outside backward; they are given the module.
+on_model_call: list[Callable[[Any], None]] = []
+
+times_entered: collections.Counter[str] = collections.Counter()
 
 
 class _Run:
@@ -30,7 +35,12 @@ class _Run:
     trained = False
 
 
+def current() -> str:
+    return _Run.phase
+
+
 def _enter(name: str) -> None:
+    times_entered[name] += 1
     _Run.phase = name
     native.enter_phase(_PHASES.index(name))
 
@@ -75,6 +85,8 @@ def model_called(model: Any) -> None:
     if _Run.backward_depth or not torch.cuda.is_initialized() or _Run.phase in ("save", "load"):
         return
     _enter("validation" if _is_validation(model) else "forward")
+    for listener in on_model_call:
+        listener(model)
     if not _Run.step_depth:
         native.count_pass(bool(owners.optimizers))
 

@@ -52,7 +52,7 @@ struct Outlier {
 
 std::optional<Outlier> find_outlier(const Evidence& evidence) {
   const std::vector<Moment>& steps = evidence.step_peaks;
-  if (evidence.device.growth || steps.size() < 2) return std::nullopt;
+  if (evidence.leaks() || steps.size() < 2) return std::nullopt;
   std::vector<std::size_t> order;
   for (std::size_t step = 0; step < steps.size(); ++step) {
     if (steps[step].event != kNone) order.push_back(step);
@@ -113,7 +113,7 @@ Finding activations(const Evidence& evidence) {
   const bool fails_there = evidence.fails_in(Phase::forward) || evidence.fails_in(Phase::backward);
   const bool tight =
       evidence.is_tight(evidence.peak_in(Phase::forward)) || evidence.is_tight(evidence.peak_in(Phase::backward));
-  if (!fails_there && !tight) return std::nullopt;
+  if ((!fails_there && !tight) || (evidence.oom && evidence.oom->extrapolated)) return std::nullopt;
   const Holding held = activations_at(evidence, moment);
   const Bytes huge = evidence.live_at(moment.event, [&](const Block& block) { return evidence.is_huge(block); }).bytes;
   const Bytes rest = std::max(moment.allocated - held.bytes - huge, evidence.most_state.state());

@@ -64,7 +64,7 @@ std::string growth_sentence(const Evidence& evidence) {
 
 // Steady growth takes whatever room the first step leaves.
 Bytes grown_bytes(const Evidence& evidence, Bytes seen) {
-  if (!evidence.device.growth || evidence.step_peaks.empty()) return seen;
+  if (!evidence.leaks() || evidence.step_peaks.empty()) return seen;
   return std::max({seen, evidence.shortfall(), evidence.room() - evidence.step_peaks.front().allocated});
 }
 
@@ -142,7 +142,8 @@ Finding kept_graph(const Evidence& evidence) {
       "{} keeps the autograd graph of every batch alive, as it collects tensors that still have "
       "their history.",
       named ? fmt::format("The variable `{}`", note->text) : "Something");
-  cause.text += evidence.device.growth ? growth_sentence(evidence)
+  cause.text += evidence.leaks() || (evidence.device.growth && evidence.device.growth->per_step > kMiB)
+                    ? growth_sentence(evidence)
                 : cause.bytes > kMiB
                     ? fmt::format(" That held {} in the part of the run that was seen.", format_bytes(cause.bytes))
                     : " Backward frees the graph's tensors, so it is mostly host memory that grows.";
@@ -152,7 +153,7 @@ Finding kept_graph(const Evidence& evidence) {
 }
 
 Finding steady_growth(const Evidence& evidence) {
-  if (!evidence.device.growth || kept_graph(evidence)) return std::nullopt;
+  if (!evidence.leaks() || kept_graph(evidence)) return std::nullopt;
   const Holding left = left_by_earlier_steps(evidence);
   return Cause{.id = "steady_growth",
                .bytes = grown_bytes(evidence, left.bytes),

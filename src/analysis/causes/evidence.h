@@ -57,6 +57,10 @@ class Evidence {
   [[nodiscard]] Bytes shortfall() const {
     return device.fits ? 0 : std::max<Bytes>(device.required - device.capacity, 1);
   }
+  // Whether steady growth, and not a trickle beside another cause, fills the card.
+  [[nodiscard]] bool leaks() const {
+    return oom && device.growth && (oom->extrapolated || device.growth->per_step > device.capacity / 20 / oom->step);
+  }
   // Whether the card is full, or nearly, at that moment.
   [[nodiscard]] bool is_tight(const Moment& moment) const;
   // Whether the block is of the same order as `huge_block`.

@@ -34,6 +34,18 @@ std::vector<bool> used_in_training(const Evidence& evidence) {
   return used;
 }
 
+// The variable through which the agent reached the most of `blocks`, which are ascending.
+std::string variable_holding(const trace::Process& process, const std::vector<Id>& blocks) {
+  std::map<std::string_view, int> counts;
+  std::string_view best;
+  int most = 0;
+  for (const trace::Note& note : process.notes) {
+    if (note.kind != "variable" || !std::ranges::binary_search(blocks, note.block)) continue;
+    if (const int count = ++counts[note.text]; count > most) most = count, best = note.text;
+  }
+  return std::string(best);
+}
+
 template <typename Visit>
 void for_ancestors(const trace::Process& process, Id module, const Visit& visit) {
   for (int depth = 0; module != kNone && depth < 64; module = process.modules[module].parent, ++depth) visit(module);
@@ -52,9 +64,7 @@ Finding resume(const Evidence& evidence) {
     held = evidence.live_at(evidence.peak_in(Phase::load).event, loaded);
   if (held.bytes == 0 || held.bytes < evidence.peak.allocated / 50) return std::nullopt;
 
-  const auto note =
-      std::ranges::find_if(process.notes, [](const trace::Note& at) { return at.kind == "checkpoint_holder"; });
-  const std::string variable = note == process.notes.end() ? "" : note->text;
+  const std::string variable = variable_holding(process, held.blocks);
   Cause cause{.id = "resume", .bytes = held.bytes, .place = held.place};
   cause.text = "The checkpoint is loaded straight onto the GPU, where it was saved from, ";
   cause.text += in_training

@@ -31,7 +31,8 @@ Finding fragmentation(const Evidence& evidence) {
   const bool known = device.capacity > 0;
   const Bytes waste = (known ? device.required - device.outside : device.peak_reserved) - device.peak_allocated;
   const bool tensors_fit = known && device.peak_allocated <= evidence.room();
-  if (device.growth || waste <= 0 || (!tensors_fit && (known || waste < device.peak_reserved / 7))) return std::nullopt;
+  if (evidence.leaks() || waste <= 0 || (!tensors_fit && (known || waste < device.peak_reserved / 7)))
+    return std::nullopt;
 
   Cause cause{.id = "fragmentation", .bytes = waste, .place = evidence.oom ? evidence.oom->place : Place{}};
   if (!known) {
