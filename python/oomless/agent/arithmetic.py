@@ -15,6 +15,7 @@ from oomless.agent.operators import (
     RANDOM,
     RETURNS_NUMBER,
     Operator,
+    as_tensor,
     is_wrapped_number,
     tensors_in,
     unobserved,
@@ -55,9 +56,7 @@ def _call(operator: Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if not torch._C._should_allow_numbers_as_tensors(operator.name):
         for position, value in enumerate(args):
             if is_wrapped_number(operator, position, value):
-                args[position] = torch.tensor(
-                    value, dtype=torch.float64 if isinstance(value, float) else None, device=_CPU
-                )
+                args[position] = as_tensor(value)
     return FORMS.get(operator.full_name, operator.op)(*args, **kwargs)
 
 

@@ -141,20 +141,29 @@ def is_wrapped_number(operator: Operator, position: int, value: Any) -> bool:
     return bool(operator.tensor_slots >> position & 1) and isinstance(value, _NUMBERS)
 
 
+def as_tensor(number: Any) -> torch.Tensor:
+    """At the width that PyTorch itself wraps it in."""
+    dtype = torch.float64 if isinstance(number, float) else torch.complex128 if isinstance(number, complex) else None
+    return torch.tensor(number, dtype=dtype, device="cpu")
+
+
 def wrap_numbers(operator: Operator, args: tuple[Any, ...], _kwargs: Any, _: None) -> tuple[Any, ...]:
-    """Kernels on the virtual GPU do nothing, so of such a number only its effect on the result's type matters."""
+    """A tensor without dimensions acts as the number did, once it cannot widen the result."""
     other = next(tensors_in(args), None)
 
-    def stand_in(number: Any) -> torch.Tensor:
-        key = (type(number), None if other is None else other.dtype)
+    def wrap(number: Any) -> torch.Tensor:
+        if other is None or operator.traits & COPY or (other.dim() and other.is_floating_point() and other.is_cpu):
+            return as_tensor(number)
+        if not other.is_cuda:
+            return as_tensor(number).to(torch.result_type(other, number))
+        # Kernels on the virtual GPU do nothing, so only the type matters.
+        key = (type(number), other.dtype)
         if key not in _stand_ins:
-            with unobserved():
-                dtype = None if other is None else torch.result_type(other, number)
-                _stand_ins[key] = torch.tensor(type(number)(1), dtype=dtype, device="cpu")
+            _stand_ins[key] = torch.ones((), dtype=torch.result_type(other, number), device="cpu")
         return _stand_ins[key]
 
-    with torch._C.DisableTorchFunction():
-        return tuple(stand_in(item) if is_wrapped_number(operator, at, item) else item for at, item in enumerate(args))
+    with torch._C.DisableTorchFunction(), unobserved():
+        return tuple(wrap(item) if is_wrapped_number(operator, at, item) else item for at, item in enumerate(args))
 
 
 def written_argument(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any] | None, _: None) -> Any:
