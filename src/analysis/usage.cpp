@@ -86,8 +86,20 @@ std::vector<Id> live_blocks(const trace::Process& process, int device, Id event)
 }
 
 const trace::Layout* requested_layout(const trace::Process& process, const Oom& oom) {
-  const Id layout = oom.block == kNone ? kNone : process.blocks[oom.block].layout;
-  return layout != kNone && process.layouts[layout].bytes() == oom.requested ? &process.layouts[layout] : nullptr;
+  return oom.block == kNone ? nullptr : layout_as_written(process, oom.block);
+}
+
+// `einsum` and `matmul` fold their leading dimensions into one, and unfold them in the views that follow.
+const trace::Layout* layout_as_written(const trace::Process& process, Id block) {
+  const trace::Block& facts = process.blocks[block];
+  const auto fills = [&](Id layout) { return layout != kNone && process.layouts[layout].bytes() == facts.requested; };
+  Id layout = facts.layout;
+  for (std::size_t next = std::size_t{facts.op} + 1; next < process.ops.size(); ++next) {
+    const trace::Op& op = process.ops[next];
+    if (!process.operators[op.op].view || op.frame != facts.frame || op.outputs.size() != 1) break;
+    if (op.outputs[0].block == block && fills(op.outputs[0].layout)) layout = op.outputs[0].layout;
+  }
+  return fills(layout) ? &process.layouts[layout] : nullptr;
 }
 
 std::string describe(const trace::Layout& layout) {

@@ -183,8 +183,7 @@ class Evaluation {
       give_up();
       return result;
     }
-    if (computed.get() != result.get()) {  // the true result has another size
-      result = {};
+    if (op_.is(Operator::kDecidesShape)) {  // the true result may have another size
       outputs.clear();
       collect_tensors(computed, outputs);
       find_targets(outputs);

@@ -1,5 +1,6 @@
 #include "record/kernel.h"
 
+#include <algorithm>
 #include <deque>
 #include <optional>
 
@@ -65,6 +66,12 @@ void record_outputs(Id id, const std::vector<Tensor>& outputs, bool in_model) {
   locked->write(Tag::op_outputs, fields);
 }
 
+bool is_differentiated(const OperatorCall& call) {
+  const std::vector<Tensor> inputs = call.tensors(call.op.read);
+  return torch::grad_enabled() &&
+         std::any_of(inputs.begin(), inputs.end(), [](const Tensor& input) { return input.requires_grad; });
+}
+
 Object run_outermost(Kernel& kernel, const OperatorCall& call) {
   Thread& thread = this_thread();
   const Whereabouts where = whereabouts();
@@ -76,8 +83,8 @@ Object run_outermost(Kernel& kernel, const OperatorCall& call) {
   std::vector<Tensor> outputs;
   Object result = evaluate_on_device(call, outputs);
   thread.workspace_expected = false;
-  // What a script does between its steps, such as logging every tenth, is no change of shape.
-  record_outputs(id, outputs, !where.origin.communication && (where.call != kNone || torch::grad_enabled()));
+  // What a script does between its steps, such as logging or averaging every tenth, is no change of shape.
+  record_outputs(id, outputs, !where.origin.communication && (where.call != kNone || is_differentiated(call)));
   return result;
 }
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -75,3 +76,20 @@ def line_of(source, marker):
     lines = source.lstrip("\n").splitlines()
     (number,) = (index for index, line in enumerate(lines, 1) if marker in line)
     return number
+
+
+PROGRAMS = Path(__file__).parent / "programs"
+# Environments with an older PyTorch, as scripts/test sets them up.
+OLDER_PYTHONS = [path for path in os.environ.get("OOMLESS_OLDER_PYTHONS", "").split(":") if path]
+
+
+def cases_in(program):
+    """The names of the `case_*` functions of a file in programs/."""
+    return re.findall(r"^def case_(\w+)\(", (PROGRAMS / program).read_text(), re.MULTILINE)
+
+
+def run_cases(folder, program, *flags, launcher=(PYTHON,), **options):
+    """Checks a program whose cases each print how they went. Returns the outcome, and those lines by case."""
+    words = ("--show-output", "--steps", 10**6, *flags, "--", *launcher, PROGRAMS / program)
+    outcome = reporting(folder, "check", *words, **options)
+    return outcome, dict(re.findall(r"CASE (\w+): (.*)", outcome.stderr))
