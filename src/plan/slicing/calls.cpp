@@ -177,7 +177,7 @@ class Slicing {
     if (backward.empty()) return;
 
     Recomputation recomputation{{call.first_op, call.end_op}, {}};
-    Bytes gradients = results;  // of the results and of the cut arguments: whole until the last slice is done
+    Bytes gradients = 0;  // of the cut arguments: whole from the first slice on
     for (const auto& [name, tensor] : arguments_of(call)) {
       if (tensor->block != kNone) recomputation.inputs.push_back(tensor->block);
       if (tensor->requires_grad && cuts_.contains(name)) gradients += process_.layouts[tensor->layout].bytes();
@@ -191,6 +191,17 @@ class Slicing {
                     Effect& effect) const {
     const Id first = process_.ops[backward.front()].event, last = process_.ops[backward.back()].event;
     const Id after = backward.back() + 2 < process_.ops.size() ? process_.ops[backward.back() + 2].event : last;
+    std::set<Id> arriving;  // the results' gradients, which stay until the last slice is done
+    for (const Id id : backward) {
+      for_each_input(process_.ops[id], [&](std::size_t, const Tensor& tensor) {
+        const Id made = tensor.block == kNone ? kNone : process_.blocks[tensor.block].allocated;
+        if (made < first && uses_.in_backward(made) && process_.blocks[tensor.block].op < backward.front()) arriving.insert(tensor.block);
+      });
+    }
+    for (const Id id : arriving) {
+      const trace::Block& block = process_.blocks[id];
+      if (block.freed < last && block.first_saver == kNone) effect.extra.push_back({block.size, block.freed + 1, last});
+    }
     for (Id id = backward.front(); id <= backward.back(); ++id) {
       const Id forward = process_.ops[id].forward;
       if (forward == kNone || (!flow.ops.contains(forward) && !only_views(process_, process_.ops[forward]))) continue;
