@@ -1,0 +1,124 @@
+"""Every exact fix gives bit-identical gradients, buffers, parameters and optimizer state, and does act."""
+
+import json
+import random
+
+import pytest
+from plans import SCRIPTS, computed, fix
+
+CASES = SCRIPTS / "fix_cases.py"
+# What a fix is meant to change.
+EFFECTS = ("memory", "layer calls", "hosted state", "loaded to", "away")
+
+MODULE_FIXES = {
+    "dropout_and_batch_norm": [
+        fix("recompute", "Convolutions.a"),
+        fix("recompute", "Convolutions.{b,c}.{0..3}", run=4),
+    ],
+    "awkward_calls": [fix("recompute", "Structured.awkward", type="Awkward")],
+    "nested_runs": [
+        fix("recompute", "Nested.blocks.{0..5}", run=3),
+        fix("recompute", "Nested.blocks.{1..4}"),
+        fix("recompute", "Nested.blocks.{0..5}.0"),
+        fix("offload_activations", "Nested"),
+    ],
+    "mixed_precision": [fix("recompute", "Mixed.blocks.{0..1}"), fix("offload_activations", "Mixed.blocks.2")],
+    "gradient_penalty": [fix("recompute", "Critic.blocks.0"), fix("offload_activations", "Critic.blocks.1")],
+    "offloaded_views": [fix("offload_activations", "Views.{a,b,c}")],
+    "own_checkpoints": [
+        fix("recompute", "Checkpointed.blocks.{0..2}"),
+        fix("offload_activations", "Checkpointed.blocks.2.0"),
+        fix("offload_module", "Checkpointed.blocks.1"),
+    ],
+    "frozen_parts": [fix("offload_module", "Frozen", read_only=True, from_start=True)],
+    "averaged_copy": [fix("offload_module", "Averaged#2")],
+    "optimizers": [],
+    "resumed": [fix("load_to_host", "fix_cases.py", function="reload")],
+}
+
+
+def random_shape(draw, depth):
+    if depth == 0 or (depth < 3 and draw.random() < 0.4):
+        return draw.choice(["linear", "frozen", "dropout", "batch_norm", "layer_norm", "gelu", "strided"])
+    return [random_shape(draw, depth - 1) for _ in range(draw.randint(2, 3))]
+
+
+def random_fixes(draw, name, shape, hosted=False):
+    kinds = ["recompute", "offload_activations", *([] if hosted else ["offload_module"])]
+    chosen = [kind for kind in kinds if draw.random() < 0.3]
+    fixes = [fix(kind, name) for kind in chosen]
+    if isinstance(shape, list):
+        if draw.random() < 0.3:
+            fixes.append(fix("recompute", f"{name}.{{0..{len(shape) - 1}}}", run=draw.randint(2, 3)))
+        for index, part in enumerate(shape):
+            fixes += random_fixes(draw, f"{name}.{index}", part, hosted or "offload_module" in chosen)
+    return fixes
+
+
+RANDOM_MODELS = {f"Random{seed}": random_shape(random.Random(seed), 3) for seed in range(12)}
+RANDOM_FIXES = {name: random_fixes(random.Random(name), f"{name}.body", shape) for name, shape in RANDOM_MODELS.items()}
+
+
+def plan_for(*names):
+    """The models are made one after another, so each is late."""
+    fixes = [one for name in names for one in {**MODULE_FIXES, **RANDOM_FIXES}[name]]
+    return [{**one, "options": {**one["options"], "late": True}} for one in fixes]
+
+
+def numbers(result):
+    return {key: value for key, value in result.items() if key not in EFFECTS}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fixes")
+    (folder / "random_models.json").write_text(json.dumps(RANDOM_MODELS))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def plain(folder):
+    return computed(folder, [CASES])[0]
+
+
+@pytest.fixture(scope="module")
+def planned(folder):
+    fixes = [*plan_for(*MODULE_FIXES, *RANDOM_FIXES), fix("offload_optimizer", share=0.7), fix("allocator_settings")]
+    return computed(folder, [CASES], fixes)[0]
+
+
+@pytest.mark.parametrize("name", [*MODULE_FIXES, *RANDOM_MODELS])
+def test_every_number_is_bit_identical(plain, planned, name):
+    assert len(numbers(plain[name])) > 10
+    assert numbers(planned[name]) == numbers(plain[name])
+
+
+@pytest.mark.parametrize("name", ["awkward_calls", "nested_runs", "mixed_precision", "gradient_penalty"])
+def test_recompute_calls_modules_again(plain, planned, name):
+    assert planned[name]["layer calls"] > plain[name]["layer calls"]
+
+
+@pytest.mark.parametrize("name", ["dropout_and_batch_norm", "nested_runs", "offloaded_views"])
+def test_less_is_on_the_card_before_backward(plain, planned, name):
+    assert planned[name]["memory"] < 0.75 * plain[name]["memory"]
+
+
+def test_state_weights_and_checkpoints_are_on_the_host(plain, planned):
+    assert (plain["nested_runs"]["hosted state"], plain["resumed"]["loaded to"]) == (0, ["cuda"])
+    assert planned["nested_runs"]["hosted state"] > 0
+    assert planned["frozen_parts"]["away"] and planned["averaged_copy"]["away"]
+    assert planned["resumed"]["loaded to"] == ["cpu"]
+
+
+def test_grouped_steps_and_no_autocast_cache_are_bit_identical(folder, plain):
+    names = ["optimizers", "mixed_precision"]
+    fixes = [*plan_for(*names), fix("group_optimizer"), fix("autocast_cache_off")]
+    (results,) = computed(folder, [CASES, *names], fixes)
+    assert [numbers(results[name]) for name in names] == [numbers(plain[name]) for name in names]
+
+
+def test_the_sanitizer_finds_no_race_between_streams(folder):
+    names = ["offloaded_views", "frozen_parts", "averaged_copy"]
+    fixes = [*plan_for(*names), fix("offload_optimizer")]
+    (results,) = computed(folder, [CASES, *names], fixes, env={"TORCH_CUDA_SANITIZER": "1"})
+    assert results["offloaded_views"]["hosted state"] > 0

@@ -1,0 +1,186 @@
+"""`fit`, `run` and `oomless.apply`, as a user meets them."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+from harness import GIB, OOMLESS, PYTHON, ROOT, oomless, reporting, write_script
+from plans import fix, write_plan
+
+# Needs about 6 GiB, for activations, Adam's state and a frozen encoder.
+TRAINER = """
+    import torch
+    from torch import nn
+
+    def blocks(count):
+        for _ in range(count):
+            yield nn.Sequential(nn.LayerNorm(1024), nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024))
+
+    class Encoder(nn.Sequential): pass
+    class Model(nn.Sequential): pass
+
+    encoder, model = Encoder(*blocks(16)).cuda().requires_grad_(False), Model(*blocks(12)).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    while True:
+        model(encoder(torch.randn(8192, 1024, device="cuda"))).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+SMALL = """
+    import torch
+    from torch import nn
+
+    class Model(nn.Sequential): pass
+    calls = []
+    class Counted(nn.Tanh):
+        def forward(self, x):
+            calls.append(1)
+            return super().forward(x)
+
+    model = Model(nn.Linear(4, 4), Counted(), nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    # before training
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    print("calls", len(calls))
+"""
+
+
+def fit(folder, memory, *flags, source=TRAINER):
+    command = ["--", PYTHON, write_script(folder, source)]
+    return reporting(folder, "fit", "--gpu", "3090", "--memory", memory, "--steps", 3, *flags, *command)
+
+
+def test_a_plan_fits_by_a_separate_check_and_keeps_to_the_host_limit(tmp_path):
+    outcome = fit(tmp_path, "3GiB", "--exact", "--html", "report.html")
+    assert outcome.status == 0, outcome
+    assert outcome.report["unplanned_required"] > 5 * GIB
+    plan = outcome.report["plan"]
+    assert plan["fixes"] == json.loads((tmp_path / "plan.json").read_text())["fixes"]
+    assert {one["class"] for one in plan["fixes"]} == {"exact"}
+    assert 1 < plan["predicted_slowdown"] < 1.5
+    assert plan["predicted_required"] == pytest.approx(outcome.device["required"], rel=0.1)
+    assert "With the plan" in (tmp_path / "report.html").read_text()
+    judged = reporting(
+        tmp_path, "check", "--gpu", "3090", "--memory", "3GiB", "--plan", "plan.json", "--", PYTHON, "train.py"
+    )
+    assert judged.status == 0, judged
+
+    limit = outcome.report["host"]["peak"] - plan["host_bytes"] + GIB // 4
+    limited = fit(tmp_path, "3.5GiB", "--exact", "--host-memory", limit)
+    assert limited.status == 0, limited
+    assert limited.report["host"]["peak"] <= limit
+
+
+def test_a_run_that_fits_gets_an_empty_plan(tmp_path):
+    outcome = fit(tmp_path, "24GiB", "-o", "mine.json")
+    assert (outcome.status, outcome.report["plan"]["fixes"], outcome.report["trials"]) == (0, [], 0)
+    assert json.loads((tmp_path / "mine.json").read_text())["fixes"] == []
+
+
+def test_without_a_plan_it_says_how_far_it_came_and_keeps_the_old_file(tmp_path):
+    old = write_plan(tmp_path, [fix("group_optimizer")]).read_text()
+    outcome = fit(tmp_path, "0.8GiB", "--exact")
+    assert (outcome.status, outcome.report["plan"], outcome.report["fits"]) == (1, None, False)
+    assert 0.8 * GIB < outcome.report["smallest"]["required"] < 2.5 * GIB
+    assert "weights" in outcome.report["obstacle"]
+    assert "lora" in [advice["id"] for advice in outcome.report["advice"]]
+    assert (tmp_path / "plan.json").read_text() == old
+
+
+def test_an_optimizer_that_mixes_parameters_is_left_alone(tmp_path):
+    source = """
+        import torch
+
+        class Normalised(torch.optim.Optimizer):
+            @torch.no_grad()
+            def step(self):
+                parameters = self.param_groups[0]["params"]
+                norm = sum(p.grad.norm() for p in parameters)
+                for p in parameters:
+                    p.sub_(self.state[p].setdefault("sum", torch.zeros_like(p)).add_(p.grad / norm))
+
+        model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, device="cuda") for _ in range(16)))
+        optimizer = Normalised(model.parameters(), {})
+        while True:
+            model(torch.ones(4096, device="cuda")).sum().backward()
+            optimizer.step()
+    """
+    outcome = fit(tmp_path, "3.2GiB", "--exact", source=source)
+    assert outcome.status == 1, outcome
+    assert "Normalised could not be shown to treat each parameter alone" in outcome.report["plan_remarks"][0]
+
+
+def test_a_file_that_is_no_plan_is_not_overwritten(tmp_path):
+    outcome = fit(tmp_path, "3GiB", "-o", "train.py")
+    assert (outcome.status, "is not a plan" in outcome.stderr) == (2, True)
+    assert "import torch" in (tmp_path / "train.py").read_text()
+
+
+def test_run_applies_the_plan_and_nothing_else(tmp_path):
+    write_plan(tmp_path, [fix("recompute", "Model.1", type="Counted"), fix("allocator_settings")])
+    ending = """
+    import os, sys
+    print(os.environ["PYTORCH_CUDA_ALLOC_CONF"], "oomless.agent" in sys.modules, "LD_PRELOAD" in os.environ)
+    open("written", "w").close()
+    sys.exit(7)
+    """
+    settings = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False,max_split_size_mb:64"}
+    outcome = oomless("run", "--", PYTHON, write_script(tmp_path, SMALL + ending), cwd=tmp_path, env=settings)
+    assert outcome.status == 7, outcome
+    assert outcome.stdout == "calls 2\nmax_split_size_mb:64,expandable_segments:True False False\n"
+    assert (tmp_path / "written").exists()
+
+
+def test_run_passes_input_and_signals_through(tmp_path):
+    words = [OOMLESS, "run", "--plan", write_plan(tmp_path, [fix("group_optimizer")]), "--", "cat"]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+        process.stdin.write(b"hello\n")
+        assert process.stdout.readline() == b"hello\n"
+        process.send_signal(signal.SIGUSR1)
+        assert process.wait(timeout=60) == -signal.SIGUSR1
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (fix("recompute", "Model.{1..3}"), "`Model.3`: this run has no such module"),
+        (fix("recompute", "Modell.1"), "`Modell.1`: this run has no such module. The nearest is `Model.1`"),
+        (fix("recompute", "Model.1", type="GELU"), "`Model.1`: the plan was made for a GELU, not a Counted"),
+    ],
+)
+def test_a_plan_for_another_model_stops_the_run_before_its_first_pass(tmp_path, wrong, message):
+    write_plan(tmp_path, [wrong])
+    outcome = oomless("run", "--", PYTHON, write_script(tmp_path, SMALL), cwd=tmp_path)
+    assert (outcome.status, outcome.stdout) == (1, "")
+    assert message in outcome.stderr
+    assert "model(torch.ones(4))" in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("fixes", "command", "message"),
+    [
+        (None, ["true"], "no plan.json"),
+        ([fix("teleport")], ["true"], 'no fix called "teleport"'),
+        ([fix("group_optimizer")], ["no-such-command"], "Cannot run no-such-command"),
+        ([fix("group_optimizer")], [PYTHON, "-I", "-c", "pass"], "ignores the plan under -I"),
+    ],
+)
+def test_run_refuses_what_it_cannot_do(tmp_path, fixes, command, message):
+    if fixes:
+        write_plan(tmp_path, fixes)
+    outcome = oomless("run", "--", *command, cwd=tmp_path)
+    assert (outcome.status, message in outcome.stderr) == (2, True), outcome
+
+
+def test_apply_finds_a_model_that_exists_already(tmp_path):
+    write_plan(tmp_path, [fix("recompute", "Model.1")])
+    script = write_script(
+        tmp_path, SMALL.replace("# before training", "import oomless; oomless.apply(); oomless.apply('plan.json')")
+    )
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "python")}
+    done = subprocess.run([PYTHON, script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.stdout == "calls 2\n", done.stderr
