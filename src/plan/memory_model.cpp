@@ -39,12 +39,20 @@ MemoryModel::MemoryModel(const Survey& survey)
   for (Id block = 0; block < survey.blocks.size(); ++block) {
     for (const Copy& copy : copies_of(block)) profile_.add(copy.interval, 1);
   }
+  profile_.keep_worst_of_each_kind(survey.process.events);
+  for (Id block = 0; block < survey.blocks.size(); ++block) {
+    const BlockFacts& facts = survey.blocks[block];
+    counts_.push_back(facts.bytes > 0 && profile_.counts(survey.process.blocks[block].allocated, facts.freed));
+  }
 }
 
 std::size_t MemoryModel::add(const Effect& effect) {
   const auto first = static_cast<Id>(regions_.size());
   const auto keep = [&](const Region& region) {
-    if (region.repeated_at != kNone) regions_.push_back(region);
+    if (region.repeated_at == kNone || !profile_.counts(survey_.ops[region.span.first_op].begin, region.repeated_at))
+      return;
+    regions_.push_back(region);
+    regions_.back().weight = profile_.weight(profile_.stretch_of(region.repeated_at));
   };
   for (const Recomputation& recomputation : effect.recomputed) keep(recomputed_region(recomputation));
   for (const Span span : effect.offloaded) keep(offloaded_region(span));
@@ -95,6 +103,7 @@ std::vector<Id> MemoryModel::blocks_touched(const Entry& entry) const {
   for (Id block = 0; entry.effect->ends_autocast_cache && block < survey_.blocks.size(); ++block) {
     if (survey_.blocks[block].cached_cast) blocks.push_back(block);
   }
+  std::erase_if(blocks, [&](Id block) { return !counts_[block]; });
   sort_unique(blocks);
   return blocks;
 }
@@ -126,7 +135,7 @@ void MemoryModel::switch_region(Id index, bool on) {
   for (const Id input : *region.inputs) switch_member(edits_[input].keepers, index, on);
   const Work work = survey_.work({region.span.first_op, std::max(region.repeated_end_op, region.span.first_op)});
   const int sign = on ? 1 : -1;
-  added_ = {added_.flops + sign * work.flops, added_.seconds + sign * work.seconds};
+  added_ = {added_.flops + sign * region.weight * work.flops, added_.seconds + sign * region.weight * work.seconds};
   if (on) region.transient.bytes = transient_bytes(index);
   profile_.add(region.transient, sign);
 }
@@ -153,10 +162,10 @@ void MemoryModel::count_blocks(const std::vector<Id>& blocks, int sign) {
 }
 
 void MemoryModel::count_offload(Region& region, const Interval& interval, int sign) {
-  added_.seconds -= stall(region);
+  added_.seconds -= region.weight * stall(region);
   const bool hidden = interval.bytes <= offload_window(survey_.subject.budget);
   (hidden ? region.hidden_bytes : region.bare_bytes) += sign * interval.bytes;
-  added_.seconds += stall(region);
+  added_.seconds += region.weight * stall(region);
   // PyTorch rounds pinned allocations up to a power of two.
   const auto pinned = static_cast<Bytes>(std::bit_ceil(static_cast<std::uint64_t>(interval.bytes)));
   offloaded_[profile_.stretch_of(region.repeated_at)] += sign * pinned;
@@ -188,6 +197,12 @@ void MemoryModel::refresh_transients(const std::vector<Id>& blocks) {
   }
 }
 
+bool MemoryModel::provides(Id region, Id block) const {
+  if (survey_.blocks[block].holds.empty() && edits_[block].keepers.empty()) return false;
+  const std::vector<Copy>& copies = copies_of(block);
+  return std::ranges::find(copies, region, &Copy::region) != copies.end();
+}
+
 // How far the second call rises above what it leaves behind.
 Bytes MemoryModel::transient_bytes(Id index) const {
   const Region& region = regions_[index];
@@ -202,8 +217,7 @@ Bytes MemoryModel::transient_bytes(Id index) const {
     for (const Id block : survey_.ops[op].made) {
       const Bytes bytes = size_of(block);
       level += bytes;
-      const std::vector<Copy>& copies = copies_of(block);
-      if (std::ranges::find(copies, index, &Copy::region) != copies.end()) {
+      if (provides(index, block)) {
         left += bytes;
       } else {
         passing.emplace_back(survey_.blocks[block].released_uncached, bytes);
@@ -276,12 +290,13 @@ std::vector<allocator::Request> MemoryModel::requests() const {
   using Kind = allocator::Request::Kind;
   std::vector<allocator::Request> result;
   const auto add_interval = [&](const Interval& interval) {
-    if (interval.bytes == 0) return;
+    if (interval.bytes == 0 || !profile_.counts(interval.from, interval.until)) return;
     const auto id = static_cast<Id>(result.size() / 2);
     result.push_back({.kind = Kind::allocate, .id = id, .bytes = interval.bytes, .event = interval.from});
     result.push_back({.kind = Kind::free, .id = id, .bytes = interval.bytes, .event = interval.until});
   };
   for (Id block = 0; block < survey_.blocks.size(); ++block) {
+    if (!counts_[block]) continue;
     for (const Copy& copy : copies_of(block)) add_interval(copy.interval);
   }
   for (Id region = 0; region < regions_.size(); ++region) {

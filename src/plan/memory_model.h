@@ -34,6 +34,7 @@ class MemoryModel {
     Span span;
     const std::vector<Id>* inputs = nullptr;  // null if it is offloaded, not recomputed
     Id repeated_at = kNone, repeated_end_op = 0;
+    int weight = 1;                          // passes that it stands for
     Interval transient;                      // of the second call
     Bytes hidden_bytes = 0, bare_bytes = 0;  // offloaded: moved behind computation, and too large for that
 
@@ -64,6 +65,7 @@ class MemoryModel {
   void count_offload(Region& region, const Interval& interval, int sign);
   [[nodiscard]] double stall(const Region& region) const;
   void refresh_transients(const std::vector<Id>& blocks);
+  [[nodiscard]] bool provides(Id region, Id block) const;
   [[nodiscard]] Bytes transient_bytes(Id region) const;
 
   [[nodiscard]] Bytes size_of(Id block) const;
@@ -75,6 +77,7 @@ class MemoryModel {
   Profile profile_;
   std::vector<Entry> entries_;
   std::vector<bool> entry_on_, region_on_;
+  std::vector<bool> counts_;  // by block: whether it lives in a stretch that counts
   std::vector<Region> regions_;
   std::vector<std::vector<Id>> covering_;  // by operator: the regions that are on, innermost first
   std::vector<Edits> edits_;               // by block

@@ -9,6 +9,11 @@ namespace oomless::plan {
 Candidates offload_candidates(const Survey& survey) {
   constexpr double kSecondsPerTensor = 60e-6;  // on the host, for streams and events
   const trace::Process& process = survey.process;
+  std::vector<std::vector<Id>> parts(process.modules.size());  // each called module and those below it
+  for (Id part = 0; part < parts.size(); ++part) {
+    if (survey.calls[part].empty()) continue;
+    for (Id module = part; module != kNone; module = process.modules[module].parent) parts[module].push_back(part);
+  }
   Candidates candidates;
   for (Id module = 0; module < process.modules.size(); ++module) {
     const std::string& name = process.modules[module].name;
@@ -26,7 +31,10 @@ Candidates offload_candidates(const Survey& survey) {
             kSecondsPerTensor * static_cast<double>(std::ranges::count_if(survey.ops[op].held, is_moved));
       }
     }
-    if (worth_it && candidate.effect.seconds > 0) candidates.push_back(std::move(candidate));
+    if (!worth_it || candidate.effect.seconds == 0) continue;
+    // One inside another adds nothing, and both would hide their copies behind the same computation.
+    for (const Id part : parts[module]) candidate.claims.push_back("offloading of " + process.modules[part].name);
+    candidates.push_back(std::move(candidate));
   }
   return candidates;
 }

@@ -1,6 +1,7 @@
 #include "plan/planner.h"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <deque>
 #include <set>
@@ -15,6 +16,16 @@ namespace {
 using trace::Process;
 
 constexpr int kMostReplays = 3;
+
+// To within a few replays: the predicted requests are not exact enough to deserve more.
+Bytes rough_capacity(const std::vector<allocator::Request>& requests, const allocator::Settings& settings, Bytes peak) {
+  constexpr std::array<Bytes, 15> kPermille{5, 10, 15, 20, 30, 40, 50, 65, 80, 100, 130, 170, 250, 500, 1000};
+  const auto capacity = [&](Bytes permille) { return peak + std::max(peak, 4 * kGiB) / 1000 * permille; };
+  const auto fails = [&](Bytes permille) {
+    return allocator::replay(requests, settings, capacity(permille)).refusal.has_value();
+  };
+  return capacity(*std::partition_point(kPermille.begin(), kPermille.end() - 1, fails));
+}
 
 // One process on one card.
 struct Track {
@@ -116,7 +127,7 @@ struct Planner::State {
   bool may_expand = true, must_expand = false;
 
   void start_search();
-  [[nodiscard]] Bytes replayed(bool expandable, Bytes capacity) const;
+  Bytes replayed(bool expandable);
   std::vector<Fix> chosen_fixes();
   void describe_targets(std::vector<Fix>& fixes) const;
 };
@@ -168,12 +179,13 @@ void Planner::State::start_search() {
 }
 
 // What the allocator needs, without the memory outside it.
-Bytes Planner::State::replayed(bool expandable, Bytes capacity) const {
+Bytes Planner::State::replayed(bool expandable) {
   Bytes most = 0;
-  for (const Track& track : tracks) {
+  for (Track& track : tracks) {
     auto settings = allocator::Settings::parse(track.survey.process.allocator_settings);
     settings.expandable_segments = settings.expandable_segments || expandable;
-    most = std::max(most, allocator::required_capacity(track.model.requests(), settings, capacity));
+    const Bytes peak = std::ranges::max(track.model.profile().stretch_peaks());
+    most = std::max(most, rough_capacity(track.model.requests(), settings, peak));
   }
   return most;
 }
@@ -221,7 +233,7 @@ Proposal Planner::propose(Bytes capacity) {
   for (int replay = 0; replay < kMostReplays; ++replay) {
     const Bytes budget = std::max(room - state.slack, kMiB);
     search.solve({budget, state.host_room});
-    needed = state.replayed(state.may_expand, room);
+    needed = state.replayed(state.may_expand);
     if (needed <= room || search.peak() > budget) break;
     state.slack = std::max(state.slack + room / 200, needed - search.peak());
   }
@@ -230,7 +242,7 @@ Proposal Planner::propose(Bytes capacity) {
   std::ranges::stable_sort(proposal.plan.fixes, std::greater(), &Fix::saves);
   if (state.may_expand) {
     // Without expandable segments, fragmentation turns on details that the model of a plan does not have.
-    const Bytes plain = state.replayed(false, room);
+    const Bytes plain = state.replayed(false);
     const bool plenty_of_room = plain <= room - room / 10 && !proposal.plan.fixes.empty() && !state.must_expand;
     const bool already = std::ranges::all_of(state.tracks, [](const Track& track) {
       return allocator::Settings::parse(track.survey.process.allocator_settings).expandable_segments;

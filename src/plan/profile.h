@@ -23,7 +23,12 @@ class Profile {
   void add(const Interval& interval, int sign);
   [[nodiscard]] std::size_t stretch_of(trace::Id event) const { return cells_[cell_of_[event]].stretch; }
   [[nodiscard]] std::size_t stretch_count() const { return cells_.back().stretch + 1; }
-  std::vector<Bytes> stretch_peaks();
+  std::vector<Bytes> stretch_peaks();  // 0 for one that another stands for
+  // Most stretches repeat one another. From now on only the worst of each kind count.
+  void keep_worst_of_each_kind(const std::vector<trace::Event>& events);
+  // How many stretches this one stands for; 0 if another stands for it.
+  [[nodiscard]] int weight(std::size_t stretch) const { return weights_[stretch]; }
+  [[nodiscard]] bool counts(trace::Id from, trace::Id until) const;
   // 0 if the budget is kept. Mostly the sum of the stretches' peaks above it, and a little the area above it, so that
   // lowering one of two equal peaks counts too.
   double excess(Bytes budget);
@@ -42,6 +47,7 @@ class Profile {
   std::vector<Bytes> changes_;
   std::vector<trace::Id> cell_of_, stale_;
   std::vector<Cell> cells_;
+  std::vector<int> weights_;
 };
 
 }  // namespace oomless::plan
