@@ -67,8 +67,8 @@ Runs::Runs(const Request& request) : request_(request), room_(available_host_mem
     throw UserError(fmt::format("With real arithmetic this run needs about {} of host memory, and {} is available. {}",
                                 format_bytes(size.memory), format_bytes(room_), kUseSmallSizes));
   }
-  // Per step a gradient and a value, in two or three runs.
-  const Bytes files = size.weights * (2 * request.steps + 1) * 3;
+  // Each weight once, and per step a gradient and a value of those that train; of two runs at a time.
+  const Bytes files = (size.weights + size.gradients * 2 * request.steps) * 2;
   if (const auto free = static_cast<Bytes>(fs::space(kept_.path()).available); files > free) {
     throw UserError(fmt::format("The recorded numbers could take {}, and {} has {} free. {}", format_bytes(files),
                                 kept_.path().parent_path().string(), format_bytes(free), kUseSmallSizes));
@@ -88,6 +88,7 @@ Captures Runs::changed() {
 }
 
 Captures Runs::capture(launch::VirtualRun run, std::string_view description) {
+  if (count_ > 1) fs::remove_all(kept_.path() / std::to_string(count_ - 1));
   launch::Sandbox sandbox(run.sandbox);
   const fs::path written = sandbox.exchange_folder() / "numbers", reference = sandbox.exchange_folder() / "reference";
   fs::create_directory(written);

@@ -11,7 +11,8 @@ class Runs {
   // Makes a quick run without arithmetic. Throws UserError if one with arithmetic would not fit on this machine.
   explicit Runs(const Request& request);
 
-  // After each step, every run but the first takes on the first one's state.
+  // After each step, every run but the first takes on the first one's state. Only the first and the latest run's
+  // numbers stay readable.
   Captures unchanged();
   Captures changed();
 

@@ -25,7 +25,7 @@ Bytes scratch_of(const trace::Process& process, const trace::Op& op) {
 }
 
 Size size_of(const trace::Process& process) {
-  Bytes on_card = 0, on_host = 0, weights = 0;
+  Bytes on_card = 0, on_host = 0, weights = 0, gradients = 0;
   Size size;
   for (const trace::Event& event : process.events) {
     Bytes scratch = 0;
@@ -34,10 +34,12 @@ Size size_of(const trace::Process& process) {
       const Bytes change = event.kind == trace::Event::Kind::allocate ? block.size : -block.size;
       on_card += change;
       weights += block.role == trace::Role::weights ? change : 0;
+      gradients += block.role == trace::Role::gradients ? change : 0;
     }
     if (event.kind == trace::Event::Kind::host) on_host = event.bytes;
     if (event.kind == trace::Event::Kind::op) scratch = scratch_of(process, process.ops[event.index]);
-    size = {std::max(size.memory, on_card + on_host + scratch), std::max(size.weights, weights)};
+    size = {std::max(size.memory, on_card + on_host + scratch), std::max(size.weights, weights),
+            std::max(size.gradients, gradients)};
   }
   return size;
 }
@@ -56,7 +58,8 @@ Size size_with_arithmetic(const trace::Trace& trace) {
   Size total;
   for (const trace::Process& process : trace.processes) {
     const Size size = size_of(process);
-    total = {total.memory + size.memory * process.stands_for, total.weights + size.weights * process.stands_for};
+    total = {total.memory + size.memory * process.stands_for, total.weights + size.weights * process.stands_for,
+             total.gradients + size.gradients * process.stands_for};
   }
   return total;
 }

@@ -6,8 +6,7 @@
 namespace oomless::verify {
 
 struct Size {
-  Bytes memory = 0;   // of all processes together
-  Bytes weights = 0;  // likewise
+  Bytes memory = 0, weights = 0, gradients = 0;  // each at its most, of all processes together
 };
 
 Size size_with_arithmetic(const trace::Trace& trace);

@@ -3,28 +3,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <regex>
 
 #include "base/error.h"
 #include "plan/plan.h"
+#include "plan/targets.h"
 #include "verify/runs.h"
 
 namespace oomless::verify {
 namespace {
-
-// "blocks.{0..2}" stands for three modules.
-std::vector<std::string> modules_of(const std::string& target) {
-  static const std::regex range(R"(\{(\d{1,6})\.\.(\d{1,6})\})");
-  std::smatch found;
-  if (!std::regex_search(target, found, range)) return {target};
-  std::vector<std::string> modules;
-  for (int number = std::stoi(found[1]); number <= std::stoi(found[2]); ++number) {
-    for (const std::string& end : modules_of(found.suffix())) {
-      modules.push_back(found.prefix().str() + std::to_string(number) + end);
-    }
-  }
-  return modules;
-}
 
 std::vector<Exercise> exercises_of(const plan::Plan& plan, const Captures& captures) {
   std::map<std::string, std::int64_t> facts;
@@ -32,7 +18,7 @@ std::vector<Exercise> exercises_of(const plan::Plan& plan, const Captures& captu
   std::vector<Exercise> exercises;
   for (const plan::Fix& fix : plan.fixes) {
     if (fix.kind != plan::FixClass::rounding) continue;
-    for (const std::string& module : modules_of(fix.target)) {
+    for (const std::string& module : plan::modules_of(fix.target)) {
       const bool fused = fix.id == "attention_rows" && facts.contains("fused_attention " + module);
       exercises.push_back({fix.id, module, facts[fix.id + " " + module], fused});
     }
@@ -66,10 +52,11 @@ Verification verify(const Request& request) {
   result.comparison = compare(reference, changed, result.exact);
 
   if (!result.comparison.equal()) {
+    const Comparison loosely = result.exact ? compare(reference, changed, false) : result.comparison;
     result.by_itself = compare(reference, runs.unchanged(), false);
     if (result.exact && result.by_itself->equal() && !result.by_itself->bitwise) {
       result.exact = false;
-      result.comparison = compare(reference, changed, false);
+      result.comparison = loosely;
       result.remarks.emplace_back(
           "Two runs without the plan differ by rounding too, as some kernel is not deterministic. So bit-identical "
           "results could not be required.");

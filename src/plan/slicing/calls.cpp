@@ -195,7 +195,8 @@ class Slicing {
     for (const Id id : backward) {
       for_each_input(process_.ops[id], [&](std::size_t, const Tensor& tensor) {
         const Id made = tensor.block == kNone ? kNone : process_.blocks[tensor.block].allocated;
-        if (made < first && uses_.in_backward(made) && process_.blocks[tensor.block].op < backward.front()) arriving.insert(tensor.block);
+        if (made < first && uses_.in_backward(made) && process_.blocks[tensor.block].op < backward.front())
+          arriving.insert(tensor.block);
       });
     }
     for (const Id id : arriving) {

@@ -4,7 +4,7 @@
 
 #include "plan/slicing/rules.h"
 #include "plan/slicing/slicing.h"
-#include "plan/slicing/uses.h"
+#include "plan/targets.h"
 
 namespace oomless::plan::slicing {
 namespace {
@@ -12,10 +12,11 @@ namespace {
 using Constants = std::set<std::pair<std::string_view, double>>;
 
 // The numbers that enter the arithmetic of the module's calls, with the operator that takes each.
-Constants constants_of(const trace::Process& process, const std::string& module) {
+Constants constants_of(const trace::Process& process, const std::string& target) {
+  const std::vector<std::string> modules = modules_of(target);
   Constants constants;
   for (const trace::Call& call : process.calls) {
-    if (call.module == kNone || process.modules[call.module].name != module) continue;
+    if (call.module == kNone || std::ranges::count(modules, process.modules[call.module].name) == 0) continue;
     for (Id id = call.first_op; id < call.end_op; ++id) {
       const trace::Op& op = process.ops[id];
       const std::vector<std::string>& names = process.operators[op.op].argument_names;
