@@ -14,10 +14,7 @@ TRAIN = """
     mode = sys.argv[1]
     if mode == "clock":
         torch.manual_seed(time.time_ns())
-    if mode == "crash":
-        raise ValueError("no such data set")
-    assert not os.path.exists("checkpoint.pt"), "an earlier run's file is visible"
-    open("checkpoint.pt", "w").close()
+    open(f"checkpoint{os.environ.get('RANK', '')}.pt", "x").close()  # fails if an earlier run's file is visible
 
     class Net(nn.Module):
         def __init__(self):
@@ -66,11 +63,6 @@ def with_plan(folder, fixes, *flags, mode="plain", launcher=(PYTHON,)):
     return reporting(folder, "verify", *flags, "--", *launcher, "train.py", mode)
 
 
-def against(folder, other, mode="plain"):
-    command = shlex.join([PYTHON, "train.py", other])
-    return reporting(folder, "verify", "--against", command, "--", PYTHON, "train.py", mode)
-
-
 def differences(outcome):
     return {difference["name"]: difference["what"] for difference in outcome.report["differences"]}
 
@@ -97,7 +89,8 @@ def test_rounding_is_measured_from_the_same_state_on_every_rank(folder):
 
 
 def test_reentrant_checkpointing_drops_gradients_while_the_loss_is_equal(folder):
-    outcome = against(folder, "reentrant")
+    patched = shlex.join([PYTHON, "train.py", "reentrant"])
+    outcome = reporting(folder, "verify", "--against", patched, "--", PYTHON, "train.py", "plain")
     assert outcome.status == 1, outcome
     assert outcome.report["steps"][0]["loss"] == outcome.report["steps"][0]["other_loss"]
     missing = {name for name, what in differences(outcome).items() if what.startswith("gradient is missing")}
@@ -120,7 +113,7 @@ def test_what_would_not_fit_in_host_memory_is_refused(folder):
 
 
 def test_a_failing_script_is_shown(folder):
-    outcome = against(folder, "plain", mode="crash")
+    outcome = oomless("verify", "--against", "true", "--", "sh", "-c", "echo no such data set; exit 7", cwd=folder)
     assert outcome.status == 3, outcome
     assert "no such data set" in outcome.stderr
 
