@@ -165,7 +165,16 @@ class Evaluation {
     return true;
   }
 
+  // A storage is copied as bytes, whatever it holds, and guessing them would fill memory with a model's weights.
+  [[nodiscard]] bool moves_unknown_storage(bool reads_back) const {
+    if (!op_.is(Operator::kCopy) || inputs_.truth != Truth::unknown) return false;
+    const Tensor& source = inputs_.tensors.front();
+    if (!source.dtype || source.dtype->name != "uint8") return false;
+    return !reads_back || source.bytes() > values::limit(true) || recorder()->phase() == trace::Phase::save;
+  }
+
   [[nodiscard]] bool worth_computing(bool reads_back) const {
+    if (moves_unknown_storage(reads_back)) return false;
     if (!inputs_.small || worst_case_ || !std::all_of(targets_.begin(), targets_.end(), values::is_small)) return false;
     if (op_.is(Operator::kFollowNested) && op_.written) return false;  // its inner operators have written already
     return reads_back || !inputs_.unknown_floats || !std::all_of(targets_.begin(), targets_.end(), is_floating);

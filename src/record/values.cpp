@@ -166,7 +166,7 @@ void mark(const Tensor& tensor, const Content& content) {
   const Extent extent = extent_of(tensor);
   for (const Run& run : extent.runs) {
     if (extent.exact) {
-      if (!tensor.on_device && content.truth == Truth::unknown && !is_small(tensor) &&
+      if (!tensor.on_device && content.truth == Truth::unknown && tensor.bytes() > limit(true) &&
           host::owns(run.begin, run.bytes)) {
         zero_without_touching(run.begin, run.bytes);
       }

@@ -11,6 +11,7 @@ import accelerate, lightning, numpy, safetensors, safetensors.torch, torch
 
 def state():
     return {"weight": torch.randn(2**28, device="cuda"), "step": torch.tensor(7, device="cuda"),
+            "layer": torch.randn(2**21, device="cuda"),
             "table": torch.arange(2**19), "measured": torch.from_numpy(numpy.full(2**19, 0.25))}
 
 def through_memory(saved, path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from typing import Any, Sequence
 
@@ -26,5 +27,8 @@ def has_holes(file: Any) -> bool:
 
 def without_values(shape: Sequence[int], dtype: Any) -> Any:
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    size = tensor.numel() * tensor.element_size()
+    if 0 < size <= hollow.LARGE:  # a large one is cleared without being touched
+        ctypes.memset(tensor.data_ptr(), 0, size)
     hollow.make_hollow(tensor)
     return tensor
