@@ -91,13 +91,16 @@ Object run_outermost(Kernel& kernel, const OperatorCall& call) {
 Object run(Kernel& kernel, OperatorCall& call) {
   const Thread& thread = this_thread();
   const bool followed = !thread.op_depth || thread.follow_nested || call.op.is(Operator::kCounted);
-  if (thread.computing || !followed) return call.run_original();
+  // A copy to the card converts its dtype on the host first, which would fill a hollow tensor's temporary.
+  const bool may_convert = kernel.scope != KernelScope::device && call.op.is(Operator::kCopy);
+  if (thread.computing || !(followed || may_convert)) return call.run_original();
 
   const PlainTensors plain;
   call.read_arguments();
   if (kernel.scope == KernelScope::host || (kernel.scope == KernelScope::any && !call.on_device())) {
     return evaluate_on_host(call);
   }
+  if (!followed) return call.run_original();
   if (!thread.op_depth) return run_outermost(kernel, call);
   std::vector<Tensor> outputs;
   return evaluate_on_device(call, outputs);

@@ -165,7 +165,13 @@ void Recorder::enter(Phase phase) {
 
 void Recorder::saw_shapes(const Tensor& tensor) {
   if (phase_ != Phase::forward) return;
-  for (const std::int64_t extent : tensor.shape) step_shapes_ = (step_shapes_ ^ extent) * 0x100000001b3 + 1;
+  for (const std::int64_t extent : tensor.shape) pass_shapes_ = (pass_shapes_ ^ extent) * 0x100000001b3 + 1;
+}
+
+// An epoch's last step may accumulate fewer passes than the others. That is no change of shape.
+void Recorder::close_pass() {
+  const std::uint64_t shapes = std::exchange(pass_shapes_, 0);
+  if (passes_in_step_.insert(shapes).second) step_shapes_ += shapes;
 }
 
 void Recorder::saw_module(Id module) {
@@ -177,10 +183,13 @@ void Recorder::saw_module(Id module) {
 
 StopRule::Decision Recorder::backward_ended() {
   write(Tag::backward_end, {});
+  close_pass();
   return stop_rule_.backward_ended();
 }
 
 StopRule::Decision Recorder::step_ended() {
+  close_pass();
+  passes_in_step_.clear();
   write(Tag::step_end, {});
   StopRule::Decision decision =
       stop_rule_.step_ended({std::exchange(step_shapes_, 0), peak_, std::exchange(floor_, total_)});

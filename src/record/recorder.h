@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -74,6 +75,8 @@ class Recorder {
   std::array<Id, 64> counts_{};
   std::unordered_map<std::string, Id> interned_;
 
+  void close_pass();
+
   std::map<Address, Block> blocks_;
   std::map<int, std::int64_t> allocated_, reserved_;
   std::int64_t total_ = 0, peak_ = 0, floor_ = 0, peak_at_last_pass_ = 0;
@@ -81,7 +84,8 @@ class Recorder {
 
   trace::Phase phase_ = trace::Phase::setup;
   StopRule stop_rule_;
-  std::uint64_t step_shapes_ = 0;
+  std::uint64_t step_shapes_ = 0, pass_shapes_ = 0;
+  std::set<std::uint64_t> passes_in_step_;
   std::vector<bool> modules_seen_;
   bool new_module_ = false;
   int rank_ = -1, user_ = -1;

@@ -116,3 +116,22 @@ def test_the_librarys_own_errors_stay(results):
 
 def test_no_checkpoint_becomes_resident(results):
     assert results["resident"] < 1.75 * GIB  # the libraries take about half of it; one checkpoint would add 1 GiB
+
+
+def test_weights_are_converted_on_their_way_to_the_card_without_being_touched(tmp_path):
+    source = """
+    import resource, torch
+    torch.ones(1).cuda()
+    model = torch.nn.Linear(2**14, 2**15)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    model.to("cuda", torch.bfloat16)
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 2**18  # KiB; the weights have 1 GiB
+
+    model.cpu(), model.cuda()
+    moments = [torch.randn(2**21, device="cuda") for _ in range(128)]
+    torch.save(moments, "moments.pt")
+    torch.load("moments.pt")
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 2**18
+    """
+    outcome = check(tmp_path, source)
+    assert outcome.status == 0, outcome
