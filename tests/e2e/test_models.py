@@ -71,7 +71,7 @@ assert huggingface_hub.get_session().post(os.environ["HF_ENDPOINT"] + "/api/repo
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    subprocess.run([PYTHON, Path(__file__).parent / "scripts/make_models.py", root], check=True)
+    subprocess.run([PYTHON, Path(__file__).parent / "programs/make_models.py", root], check=True)
     return root
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from harness import OOMLESS, PYTHON, write_script
 
-SCRIPTS = Path(__file__).parent / "scripts"
+PROGRAMS = Path(__file__).parent / "programs"
 IS_ROOT = os.geteuid() == 0
 FORBID_NAMESPACES = "for kind in user mnt; do echo 0 > /proc/sys/user/max_${kind}_namespaces; done"
 
@@ -117,7 +117,7 @@ def seen(output):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_files_behave_as_real_ones_and_stay_as_they_were(machine, tmp_path, seed):
-    script = shutil.copy(SCRIPTS / "file_operations.py", machine.home)
+    script = shutil.copy(PROGRAMS / "file_operations.py", machine.home)
     for folder in (machine.work, tmp_path):
         fill(folder)
     real = subprocess.run([machine.python, script, str(seed)], cwd=tmp_path, capture_output=True, text=True, check=True)

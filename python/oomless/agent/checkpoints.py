@@ -36,10 +36,10 @@ def start() -> None:
 def _replace_safe_open(package: Any) -> None:
     original = package.safe_open
 
-    def safe_open(filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
-        opened = (
-            _ours("safetensors_files").try_open(filename, device) if framework in ("pt", "torch", "pytorch") else None
-        )
-        return opened or original(filename, framework=framework, device=device, **options)
+    class safe_open:  # a class, since libraries name it in annotations
+        def __new__(cls, filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
+            is_torch = framework in ("pt", "torch", "pytorch")
+            opened = _ours("safetensors_files").try_open(filename, device) if is_torch else None
+            return opened or original(filename, framework=framework, device=device, **options)
 
     package.safe_open = safe_open

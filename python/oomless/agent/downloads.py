@@ -118,7 +118,7 @@ def _route_httpx(module: Any) -> None:
 
 def _names_weights(url: str) -> bool:
     path = urlsplit(url).path
-    return path.endswith(_WEIGHT_SUFFIXES) and "/hub/datasets/" not in path
+    return path.endswith(_WEIGHT_SUFFIXES) and "/datasets/" not in path
 
 
 def _outline_hub_weights(module: Any) -> None:
