@@ -11,6 +11,7 @@ from oomless.agent import gateway
 from oomless.imports import when_imported
 
 _OFFLINE = {
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",  # the datasets library reports each load
     "WANDB_MODE": "disabled",
     "WANDB_ERROR_REPORTING": "false",
     "COMET_MODE": "offline",
