@@ -23,15 +23,12 @@ reserved by PyTorch but unallocated.
 
 
 def measure(*command):
-    """CPU seconds and peak bytes of the best of three runs."""
-    results = []
-    for _ in range(3):
-        child = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(child.pid, 0)
-        if status != 0:
-            sys.exit(f"{command} failed")
-        results.append((usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024))
-    return min(results)
+    """CPU seconds and peak bytes."""
+    child = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status != 0:
+        sys.exit(f"{command} failed")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
 def write_log(path, megabytes, errors_in_a_megabyte):
@@ -106,7 +103,7 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path, report = Path(folder) / "input", Path(folder) / "report.json"
-        for megabytes, errors in ((args.megabytes, 0), (args.megabytes // 10, 1), (args.megabytes // 10, 100)):
+        for megabytes, errors in ((args.megabytes, 0), (args.megabytes // 10, 1), (args.megabytes // 50, 100)):
             write_log(path, megabytes, errors)
             seconds, peak = measure(args.oomless, "explain", "--json", report, path)
             found = sum(error["count"] for error in json.loads(report.read_text())["errors"])
@@ -116,7 +113,7 @@ def main():
                 f"log of {size:.0f} MB with {found} errors: {size / seconds:.0f} MB/s, {peak / 2**20:.0f} MiB of memory"
             )
 
-        for depth in (8, 50):
+        for depth in (50, 8):
             in_child(write_snapshot, path, args.events, depth)
             ours, our_peak = measure(args.oomless, "explain", path)
             load = "import os, pickle, sys; kept = pickle.load(open(sys.argv[1], 'rb')); os._exit(0)"

@@ -240,8 +240,10 @@ std::string on_fullness(const Figures& figures) {
   if (*figures.allocated < *figures.total / 2) {
     return fmt::format("This run's live tensors take only {} of the card.", format_bytes(*figures.allocated));
   }
-  return fmt::format("This run's own tensors fill {:.0f}% of the card. With the request they need at least {}.",
-                     100.0 * *figures.allocated / std::max<Bytes>(*figures.total, 1), format_bytes(need));
+  return fmt::format(
+      "This run's own tensors fill {:.0f}% of the card. With the request they take {}, and the CUDA context comes on "
+      "top.",
+      100.0 * *figures.allocated / std::max<Bytes>(*figures.total, 1), format_bytes(need));
 }
 
 std::vector<Cause> gpu_causes(const Error& error) {

@@ -119,6 +119,8 @@ std::vector<Draft> drafts_of(const Squeezed& squeezed, const Lines& lines) {
     const std::size_t column = origin - line.data(), start = column - std::min(column, kLongestPrefix);
     const std::string_view before = line.substr(start, column - start), from = line.substr(column, kLongestPrefix);
     if (match.phrase->accepts && !match.phrase->accepts(before, from)) continue;
+    // Most figures have two phrases, so that one survives damage. The second reading of one adds nothing.
+    if (!drafts.empty() && match.field && match.begin < drafts.back().end && drafts.back()[*match.field]) continue;
     if (drafts.empty() || !continues(drafts.back(), match)) drafts.push_back({.begin = match.begin});
     add(drafts.back(), match);
     if (match.phrase->wording != Wording::figure && !only_mentions(before, from)) drafts.back().reported = true;

@@ -55,6 +55,10 @@ constexpr std::array<WordingFacts, static_cast<std::size_t>(figure)> kFacts{{
      "That is the small on-chip memory of one block of threads, not the card's memory. Smaller blocks help."},
     {"library_not_initialised", Memory::none, true, "a cuDNN or cuBLAS failure that does not name memory",
      "A full card can cause it, but so can mismatched versions and bad indices."},
+    {"retried", Memory::none, true, "the allocator's warning that a request failed at first",
+     "It then frees its cache and tries again, and no error followed. The card is nearly full, though."},
+    {"worker_exited", Memory::none, true, "a DataLoader worker that exited",
+     "The reason is further up in the log. A lack of host memory would show there as `killed by signal`."},
 }};
 
 // The shell's own report: "Killed" ends a line, or follows a process id.
@@ -79,6 +83,10 @@ bool is_not_java(std::string_view before, std::string_view from) {
   return from.starts_with("OutOfMemoryError") && !contains_any(before, {"java.", "ray.", "import ", "class "});
 }
 
+bool ends_line(std::string_view /*before*/, std::string_view from) {
+  return trimmed(from, " \t.0123456789\"'`") == "Allocation on device";
+}
+
 // "GPU" can end a truncated message, and then the next line's number is not its index.
 bool has_index_on_line(std::string_view /*before*/, std::string_view from) {
   const std::size_t at = from.find("GPU ");
@@ -98,8 +106,9 @@ constexpr Phrase kPhrases[]{
     {overflow, "Tried to allocate more than 1EB"},
     {async_allocator, "Error: Allocation on device"},
     {async_allocator, "Allocation on device {device} would exceed"},
-    {async_allocator, "Exception during processing: Allocation on device"},
+    {async_allocator, "Allocation on device", ends_line},
     {mps, "MPS backend out of memory"},
+    {mps, "Invalid buffer size: {requested}"},
     {runtime, "cuda runtime error (2) : out of memory"},
     {runtime, "error=2 : out of memory"},
     {runtime, "Error 2: out of memory"},
@@ -128,6 +137,7 @@ constexpr Phrase kPhrases[]{
     {cpu_allocator, "memory: you tried to allocate"},
     {host_allocation, "Unable to allocate {requested} for an array"},
     {host_allocation, "MemoryError", is_python_exception},
+    {host_allocation, "Failed to CUDA host alloc {requested}"},
     {host_allocation, "std::bad_alloc"},
     {host_allocation, "Cannot allocate memory"},
     {host_allocation, "paging file is too small"},
@@ -169,16 +179,20 @@ constexpr Phrase kPhrases[]{
     {library_not_initialised, "STATUS_NOT_INITIALIZED"},
     {library_not_initialised, "STATUS_EXECUTION_FAILED"},
     {library_not_initialised, "STATUS_INTERNAL_ERROR"},
+    {retried, "memory allocation failed with OOM on device"},
+    {worker_exited, "{number}) exited unexpectedly"},
 
     {figure, "Tried to allocate {requested}"},
     {figure, "Tried to allocate {size} (GPU {device}", has_index_on_line},
     {figure, "GPU {device}; {size} total"},
     {figure, "NPU {device}; {size} total"},
+    {figure, "GPU {number}; {total} total"},
     {figure, "{total} total capac"},
-    {figure, "{allocated} already alloc"},
+    {figure, "{allocated} already"},
     {figure, "allocated; {free} free"},
     {figure, "{allowed} allowed"},
     {figure, "{reserved} reserved in total"},
+    {figure, "free; {reserved} reserved"},
     {figure, "free; {unallocated} cached"},
     {figure, "GPU {device} has a total"},
     {figure, "a total capacity of {total}"},
@@ -187,6 +201,9 @@ constexpr Phrase kPhrases[]{
     {figure, "Process {number} has {process} memory in use"},
     {figure, "this process has {own}"},
     {figure, "Of the allocated memory {allocated}"},
+    {figure, "{allocated} is allocated by PyTorch"},
+    {figure, "{free} is free"},
+    {figure, "by PyTorch, and {unallocated}"},
     {figure, "{unallocated} is reserved by PyTorch"},
     {figure, "Currently allocated : {allocated}"},
     {figure, "Currently allocated : {size} Requested : {requested}"},

@@ -25,6 +25,8 @@ enum class Wording : std::uint8_t {
   illegal_access,
   kernel_resources,
   library_not_initialised,
+  retried,
+  worker_exited,
   figure  // no kind of its own: the phrase gives a figure of the message before it
 };
 

@@ -83,6 +83,14 @@ std::string need_text(const Result& result, const Style& style) {
   return result.host.peak ? text + paragraph(host + ".") : text;
 }
 
+// A snapshot shows what the allocator held. That is not the need: it has no context, and may end at a refusal.
+std::string recorded_text(const Device& device) {
+  return "\n" + paragraph(fmt::format("Peak: {} allocated and {} reserved. A snapshot does not show memory outside "
+                                      "PyTorch's allocator. Kinds and phases are inferred from its stacks.",
+                                      format_bytes(device.peak_allocated), format_bytes(device.peak_reserved)),
+                          "");
+}
+
 std::string cards_text(const Result& result, const Style& style) {
   if (result.devices.size() < 2) return "";
   std::string text = "\n" + style.bold("By card") + "\n";
@@ -231,7 +239,8 @@ std::string check_text(const trace::Trace& trace, const Result& result, const St
     text += "\n" + causes_text(result.causes, style, result.oom ? result.oom->place : analysis::Place{});
     text.pop_back();
   }
-  text += need_text(result, style) + cards_text(result, style) + peak_text(trace, result.worst_device(), style);
+  text += trace.imported ? recorded_text(result.worst_device()) : need_text(result, style);
+  text += cards_text(result, style) + peak_text(trace, result.worst_device(), style);
   if (!trace.imported) text += coverage_text(result, style);
   for (const std::string& remark : result.coverage.remarks) text += paragraph(remark);
   return text + guesses_text(result, style);

@@ -61,7 +61,9 @@ std::optional<Outlier> find_outlier(const Evidence& evidence) {
   const auto size = [&](std::size_t step) {
     return steps[step].allocated - steps[step].state() - steps[step].of(Role::communication);
   };
-  const std::size_t largest = *std::ranges::max_element(order, {}, size);
+  const Bytes most = size(*std::ranges::max_element(order, {}, size));
+  const std::size_t largest =
+      *std::ranges::find_if(order, [&](std::size_t step) { return size(step) >= most - std::abs(most) / 100; });
   const bool fails_later = evidence.oom && evidence.oom->step > 1 &&
                            (evidence.fails_in(Phase::forward) || evidence.fails_in(Phase::backward));
   if (evidence.oom && !fails_later) return std::nullopt;
@@ -139,7 +141,7 @@ Finding activations(const Evidence& evidence) {
   cause.helps = {
       "Recomputing blocks in backward (checkpointing with use_reentrant=False), keeping saved tensors on the "
       "host, or a smaller batch with accumulation."};
-  if (rest < held.bytes / 4)
+  if (rest < std::min(held.bytes, evidence.room()) / 8)
     cause.does_not_help = {"A leaner optimizer, or sharding the model: its state is the small part."};
   return cause;
 }
@@ -162,7 +164,7 @@ Finding rare_large_batch(const Evidence& evidence) {
   Cause cause{.id = "rare_large_batch", .bytes = held.bytes};
   cause.place = inputs.empty() ? held.place : place_of(evidence.process, call->frame);
   cause.text = fmt::format(
-      "The steps differ in size. Step {} is the largest seen and holds {}; {} {}.{} Nothing leaks: "
+      "The steps differ in size. Step {} is as large as any seen, and holds {}; {} {}.{} Nothing leaks: "
       "the run fails whenever such a batch comes up.",
       outlier->largest + 1, format_bytes(large.allocated),
       evidence.oom ? "the steps before the failure hold at most" : "a usual one holds", format_bytes(usual.allocated),

@@ -14,29 +14,10 @@ namespace {
 using trace::Block;
 using trace::Layout;
 
-constexpr Id kOpsAhead = 24;
-
-// einsum and matmul fold the batch into one dimension and unfold it afterwards. The next real use has the user's shape.
-const Layout* shape_as_used(const trace::Process& process, Id id) {
-  const Block& block = process.blocks[id];
-  if (block.layout == kNone) return nullptr;
-  const Layout* best = &process.layouts[block.layout];
-  for (Id at = block.op; block.op != kNone && at < process.ops.size() && at - block.op < kOpsAhead; ++at) {
-    const trace::Op& op = process.ops[at];
-    if (at == block.op || process.operators[op.op].view || contains(process.operators[op.op].name, "view")) continue;
-    for (const trace::Argument& argument : op.arguments) {
-      for (const trace::Tensor& tensor : argument.tensors) {
-        if (tensor.block != id || tensor.layout == kNone) continue;
-        const Layout& used = process.layouts[tensor.layout];
-        return used.bytes() == best->bytes() && used.shape.size() >= best->shape.size() ? &used : best;
-      }
-    }
-  }
-  return best;
-}
+constexpr Id kOpsAhead = 48;
 
 bool softmax_follows(const trace::Process& process, const Block& block, const Layout& layout) {
-  for (Id at = block.op; block.op != kNone && at < process.ops.size() && at - block.op < 2 * kOpsAhead; ++at) {
+  for (Id at = block.op; block.op != kNone && at < process.ops.size() && at - block.op < kOpsAhead; ++at) {
     const trace::Op& op = process.ops[at];
     if (contains(process.operators[op.op].name, "softmax") && !op.outputs.empty() && op.outputs[0].layout != kNone &&
         process.layouts[op.outputs[0].layout].elements() == layout.elements()) {
@@ -115,7 +96,7 @@ Finding single_huge_request(const Evidence& evidence) {
   if (evidence.huge_block == kNone) return std::nullopt;
   const trace::Process& process = evidence.process;
   const Block& block = process.blocks[evidence.huge_block];
-  const Layout* layout = shape_as_used(process, evidence.huge_block);
+  const Layout* layout = layout_as_written(process, evidence.huge_block);
 
   Cause cause{.id = "single_huge_request", .bytes = block.size, .place = place_of(process, block.frame)};
   cause.text = fmt::format("One tensor takes {}{}{}.", format_bytes(block.size), layout ? ": " + describe(*layout) : "",

@@ -27,6 +27,7 @@ BlockTest has_role(Role role) {
 }
 
 std::string batch_is_no_help(const Evidence& evidence) {
+  if (evidence.most_activations.of(Role::activations) == 0) return "A smaller batch or resolution, or checkpointing.";
   return fmt::format(
       "A smaller batch or resolution, accumulation or checkpointing: they shrink only the activations, "
       "which never exceed {}.",

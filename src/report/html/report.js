@@ -34,7 +34,7 @@ function runsOf(points, key) {
   return runs;
 }
 
-const PLOT = { width: 1040, height: 290, left: 62, right: 1036, top: 16, bottom: 244 };
+const PLOT = { width: 1040, height: 296, left: 62, right: 1036, top: 16, bottom: 244 };
 
 function drawAxis(svg, y, ceiling) {
   let tick = 2 ** 10;
@@ -51,13 +51,18 @@ function drawPhases(svg, points, x) {
     const width = x(end) - x(first);
     const phase = points[first].phase;
     add(svg, "rect", { x: x(first), y: PLOT.bottom + 4, width, height: 7, fill: colour(phase) });
-    if (width > phase.length * 7) add(svg, "text", { x: x(first), y: PLOT.bottom + 24 }, phase);
+  }
+  let left = PLOT.left;
+  for (const phase of new Set(points.map((point) => point.phase))) {
+    add(svg, "rect", { x: left, y: PLOT.height - 15, width: 18, height: 7, fill: colour(phase) });
+    add(svg, "text", { x: left + 23, y: PLOT.height - 7 }, phase);
+    left += 40 + phase.length * 7;
   }
   let free = 0;
   for (const [first] of runsOf(points, (point) => point.step)) {
     if (x(first) < free || x(first) > PLOT.right - 50) continue;
-    add(svg, "line", { class: "grid", x1: x(first), x2: x(first), y1: PLOT.bottom + 12, y2: PLOT.height });
-    add(svg, "text", { x: x(first) + 3, y: PLOT.height - 5 }, `step ${points[first].step}`);
+    add(svg, "line", { class: "grid", x1: x(first), x2: x(first), y1: PLOT.bottom + 12, y2: PLOT.bottom + 28 });
+    add(svg, "text", { x: x(first) + 3, y: PLOT.bottom + 25 }, `step ${points[first].step}`);
     free = x(first) + 60;
   }
 }
@@ -178,7 +183,7 @@ function drawPeak(figure, data) {
     function place(path, left, width) {
       const node = path[path.length - 1];
       const style = `left: ${left}%; width: ${width}%; top: ${(path.length - 1) * ROW}px; background: ${stripes(node)}`;
-      const label = width > 3 ? `${node.name}  ${size(node.bytes)}` : "";
+      const label = width > 3 ? `${node.name} \u00b7 ${size(node.bytes)}` : "";
       const button = add(tree, "button", { style, "aria-label": node.name }, label);
       button.onclick = () => zoom(path);
       button.onpointerenter = () => describe(path);

@@ -23,6 +23,17 @@ std::string chart(std::string_view kind, std::string_view json, Bytes scale = 0)
                      kind, scale, safe);
 }
 
+// `name` becomes <code>name</code>.
+std::string sentence_html(std::string_view text) {
+  std::string html;
+  bool in_code = false;
+  for (const char letter : escaped(text)) {
+    if (letter == '`') in_code = !in_code;
+    html += letter != '`' ? std::string(1, letter) : in_code ? "<code>" : "</code>";
+  }
+  return in_code ? html + "</code>" : html;
+}
+
 std::string place_html(const analysis::Place& place) {
   if (place.file.empty()) return "";
   return fmt::format(R"(<p class="place"><b title="{}">{}:{}</b> {}</p>)", escaped(place.file),
@@ -32,14 +43,14 @@ std::string place_html(const analysis::Place& place) {
 std::string advice_html(std::string_view style, std::string_view label, const std::vector<std::string>& sentences) {
   if (sentences.empty()) return "";
   std::string html = fmt::format(R"(<p><b class="{}">{}</b>)", style, label);
-  for (const std::string& sentence : sentences) html += ' ' + escaped(sentence);
+  for (const std::string& sentence : sentences) html += ' ' + sentence_html(sentence);
   return html + "</p>";
 }
 
 std::string cause_html(const analysis::Cause& cause) {
   return fmt::format(R"(<article class="cause"><h3>{}<span>{}</span></h3><p>{}</p>{}{}{}</article>)"
                      "\n",
-                     escaped(cause.id), cause.bytes > 0 ? format_bytes(cause.bytes) : "", escaped(cause.text),
+                     escaped(cause.id), cause.bytes > 0 ? format_bytes(cause.bytes) : "", sentence_html(cause.text),
                      place_html(cause.place), advice_html("good", "Helps:", cause.helps),
                      advice_html("bad", "Will not help:", cause.does_not_help));
 }
