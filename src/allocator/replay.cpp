@@ -7,6 +7,11 @@
 #include "allocator/caching_allocator.h"
 
 namespace oomless::allocator {
+namespace {
+
+std::uint64_t with_reading(std::uint64_t history, Bytes reserved) { return (history ^ reserved) * 0x100000001b3 + 1; }
+
+}  // namespace
 
 std::vector<Request> requests_of(const trace::Process& process, int device) {
   using Kind = trace::Event::Kind;
@@ -51,6 +56,7 @@ Outcome replay(const std::vector<Request>& requests, const Settings& settings, B
         if (request.id >= handles.size()) handles.resize(request.id + request.id / 2 + 1);
         handles[request.id] = allocator.allocate(request.bytes, request.stream);
         granted = handles[request.id].has_value();
+        if (granted) outcome.history = with_reading(outcome.history, allocator.reserved());
         break;
       case Request::Kind::free:
         if (request.id >= handles.size()) break;
@@ -81,6 +87,20 @@ Outcome replay(const std::vector<Request>& requests, const Settings& settings, B
     observe();
   }
   return outcome;
+}
+
+bool model_agrees(const trace::Process& process, int device, Bytes capacity) {
+  std::uint64_t history = 0;
+  Bytes reserved = 0;
+  for (const trace::Event& event : process.events) {
+    if (event.device != device) continue;
+    if (event.kind == trace::Event::Kind::failure && process.failures[event.index].block != trace::kNone) break;
+    if (event.kind == trace::Event::Kind::reserve) reserved = event.bytes;
+    if (event.kind == trace::Event::Kind::allocate && !process.blocks[event.index].optional) {
+      history = with_reading(history, reserved);
+    }
+  }
+  return replay(requests_of(process, device), Settings::parse(process.allocator_settings), capacity).history == history;
 }
 
 Bytes required_capacity(const std::vector<Request>& requests, const Settings& settings, Bytes capacity) {

@@ -48,11 +48,14 @@ struct Refusal {
 struct Outcome {
   std::optional<Refusal> refusal;  // the replay ends there
   Bytes peak_allocated = 0, peak_reserved = 0;
-  Bytes peak_used = 0;  // reserved plus outside
+  std::uint64_t history = 0;  // a hash of the reserved total after each allocation
+  Bytes peak_used = 0;        // reserved plus outside
 };
 
 std::vector<Request> requests_of(const trace::Process& process, int device);
 Outcome replay(const std::vector<Request>& requests, const Settings& settings, Bytes capacity = kUnlimited);
+// Whether the model reserves what the real allocator did, at every request up to the first that was refused.
+bool model_agrees(const trace::Process& process, int device, Bytes capacity);
 // The capacity at which the requests stop failing. Fragmentation makes that ragged, so the answer is made to agree
 // with the replay on `capacity`: at most that if it fits there, more if not.
 Bytes required_capacity(const std::vector<Request>& requests, const Settings& settings, Bytes capacity);

@@ -82,6 +82,9 @@ Coverage coverage_of(const trace::Trace& trace) {
     };
     coverage.steps = std::max(coverage.steps, count(Event::Kind::step_end));
     coverage.backward_passes = std::max(coverage.backward_passes, count(Event::Kind::backward_end));
+    const auto is_end = [](const trace::Note& note) { return note.kind == "finished"; };
+    if (!process.blocks.empty())
+      coverage.finished = coverage.finished || std::any_of(process.notes.begin(), process.notes.end(), is_end);
     if (coverage.stop_reason.empty()) coverage.stop_reason = process.stop_reason;
     for (const trace::Note& note : process.notes)
       coverage.shapes_vary = coverage.shapes_vary || note.kind == "shapes_vary";

@@ -104,7 +104,7 @@ Bytes uncertainty_of(const trace::Trace& trace, const trace::Process& process, c
     if (event.index == static_cast<Id>(trace::Outside::nccl)) nccl += event.bytes;
   }
   for (const Guest& guest : device.guests) context += guest.copies * guest.context;
-  const Bytes placement = device.peak_allocated / 100;
+  const Bytes placement = device.peak_allocated / (device.model_agrees ? 100 : 50);
   return context / (trace.card.context_measured ? 3 : 2) + nccl + std::min(workspace / 4, device.required / 20) +
          placement;
 }
@@ -141,6 +141,7 @@ std::optional<Oom> judge(const trace::Trace& trace, Device& device) {
   device.required = allocator::required_capacity(requests, settings, device.capacity);
   device.required =
       oom ? std::max(device.required, device.capacity + kMiB) : std::min(device.required, device.capacity);
+  device.model_agrees = allocator::model_agrees(process, device.recorded_index, device.capacity);
   device.uncertainty = uncertainty_of(trace, process, device);
 
   // A script that ended by itself has shown all of its growth.

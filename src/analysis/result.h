@@ -43,7 +43,8 @@ struct Device {
   int recorded_index = 0;  // the card in that process's events: not `index` where one rank stands for several
   bool fits = true;
   Bytes capacity = 0, peak_allocated = 0, peak_reserved = 0, required = 0, uncertainty = 0;
-  Bytes outside = 0;  // context, NCCL and guests
+  bool model_agrees = true;  // the allocator model, behind `required`, followed the real allocator exactly
+  Bytes outside = 0;         // context, NCCL and guests
   Breakdown breakdown{};
   trace::Id peak_event = trace::kNone;
   std::vector<trace::Id> blocks_at_peak;
@@ -84,6 +85,7 @@ struct Coverage {
   int steps = 0, backward_passes = 0;
   std::vector<std::string> seen, not_seen;  // of: train, validation, save, resume
   bool shapes_vary = false;
+  bool finished = false;  // the script ran to its end
   std::string stop_reason;
   std::vector<std::string> remarks;  // sentences on what the figures rest on
 };

@@ -32,7 +32,10 @@ void name_holders(const trace::Process& process, Device& device) {
   std::map<std::pair<std::string, int>, Holder> lines;
   for (const Id id : device.blocks_at_peak) {
     const trace::Block& block = process.blocks[id];
-    device.breakdown[static_cast<std::size_t>(block.role)] += block.size;
+    // What the allocator rounds a block up by belongs to no tensor.
+    const Bytes used = std::min(block.requested, block.size);
+    device.breakdown[static_cast<std::size_t>(block.role)] += used;
+    device.breakdown[static_cast<std::size_t>(trace::Role::other)] += block.size - used;
     const Place place = place_of(process, block.frame);
     Holder &module = modules[block.module], &line = lines[{place.file, place.line}];
     if (!module.blocks) {

@@ -118,7 +118,8 @@ void Recorder::allocated(Address address, int card, std::int64_t stream, std::si
   const Role role = role_in(phase_, origin);
   const Id id = append(Tag::allocate,
                        encode(card, address, stream, requested, size, origin.op, origin.frame, origin.module, role));
-  blocks_[address] = {id, card, size, role, origin.module};
+  blocks_[address] = {id, card, size, origin.communication ? 0 : requested, role, origin.module};
+  lasting_ += blocks_[address].lasting;
   allocated_[card] += size;
   peak_ = std::max(peak_, total_ += size);
   last_emptied_card_ = -1;
@@ -129,7 +130,8 @@ void Recorder::freed(Address address) {
   if (!node) return;
   write(Tag::free, encode(node.mapped().id));
   allocated_[node.mapped().card] -= node.mapped().size;
-  floor_ = std::min(floor_, total_ -= node.mapped().size);
+  total_ -= node.mapped().size;
+  floor_ = std::min(floor_, lasting_ -= node.mapped().lasting);
   last_emptied_card_ = -1;
 }
 
@@ -152,7 +154,7 @@ void Recorder::tag(Address address, Role role, Id module, std::string_view name,
   // Many tensors may share a block, as in a flat buffer: the first with an owner names it.
   if (block->tagged && (block->role < role || (block->role == role && (module == kNone || block->module != kNone))))
     return;
-  *block = {block->id, block->card, block->size, role, module, true};
+  *block = {block->id, block->card, block->size, block->lasting, role, module, true};
   write(Tag::role, encode(block->id, role, module, name, optional));
 }
 
@@ -192,7 +194,7 @@ StopRule::Decision Recorder::step_ended() {
   passes_in_step_.clear();
   write(Tag::step_end, {});
   StopRule::Decision decision =
-      stop_rule_.step_ended({std::exchange(step_shapes_, 0), peak_, std::exchange(floor_, total_)});
+      stop_rule_.step_ended({std::exchange(step_shapes_, 0), peak_, std::exchange(floor_, lasting_)});
   if (stop_rule_.shapes_vary()) note_once("shapes_vary", "");
   if (shared_header() && rank_ <= 0) shared_header()->step = stop_rule_.steps();
   return decision;

@@ -29,6 +29,7 @@ struct Block {
   Id id = kNone;
   int card = 0;
   std::size_t size = 0;
+  std::size_t lasting = 0;  // what it adds to a step's floor: DDP rebuilds its buckets once, which is no growth
   trace::Role role = trace::Role::other;
   Id module = kNone;
   bool tagged = false;
@@ -79,7 +80,7 @@ class Recorder {
 
   std::map<Address, Block> blocks_;
   std::map<int, std::int64_t> allocated_, reserved_;
-  std::int64_t total_ = 0, peak_ = 0, floor_ = 0, peak_at_last_pass_ = 0;
+  std::int64_t total_ = 0, lasting_ = 0, peak_ = 0, floor_ = 0, peak_at_last_pass_ = 0;
   int last_emptied_card_ = -1;
 
   trace::Phase phase_ = trace::Phase::setup;

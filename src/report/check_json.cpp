@@ -32,6 +32,7 @@ Json device_json(const analysis::Device& device) {
             {"required", device.required},
             {"uncertainty", device.uncertainty},
             {"outside_allocator", device.outside},
+            {"model_agrees", device.model_agrees},
             {"breakdown", by_name(device.breakdown, trace::kRoleNames)},
             {"phase_peaks", by_name(device.phase_peaks, trace::kPhaseNames)},
             {"step_peaks", device.step_peaks},

@@ -65,7 +65,9 @@ std::string need_text(const Result& result, const Style& style) {
   const std::size_t steps = std::min<std::size_t>(device.step_peaks.size(), result.coverage.steps);
   if (result.coverage.shapes_vary && steps) {
     const auto first = device.step_peaks.begin(), last = first + static_cast<std::ptrdiff_t>(steps);
-    const auto worst = std::max_element(first, last);
+    // Equal steps differ by the allocator's rounding.
+    const Bytes most = *std::max_element(first, last);
+    const auto worst = std::find_if(first, last, [&](Bytes peak) { return peak >= most - most / 1000; });
     text += paragraph(
         fmt::format("Shapes vary: a step's peak is {} to {}, and step {} is the worst. A rarer step may need more.",
                     format_bytes(*std::min_element(first, last)), format_bytes(*worst), worst - first + 1));
@@ -175,13 +177,13 @@ std::string coverage_text(const Result& result, const Style& style) {
                                 format_plural(coverage.backward_passes, "backward pass", "backward passes"));
   if (!coverage.steps && !coverage.backward_passes) saw = "No training";
   for (const std::string& phase : coverage.seen) saw += phase == "train" ? "" : ", " + phase;
-  saw += coverage.stop_reason.empty() ? ". The script ran to its end."
-                                      : fmt::format(". Stopped because {}.", coverage.stop_reason);
+  if (!coverage.stop_reason.empty()) saw += ". Stopped because " + coverage.stop_reason;
+  saw += coverage.stop_reason.empty() && coverage.finished ? ". The script ran to its end." : ".";
   std::string text = "\n" + style.bold("Seen") + "\n" + paragraph(saw);
   std::vector<std::string> missing;
   missing.reserve(coverage.not_seen.size());
   for (const std::string& phase : coverage.not_seen) missing.push_back(kHowToReach.at(phase));
-  if (!coverage.stop_reason.empty() && !missing.empty()) {
+  if (!coverage.finished && !missing.empty()) {
     text += paragraph(fmt::format("Not seen, and may need more: {}.", fmt::join(missing, ", ")));
   } else if (!missing.empty()) {
     text += paragraph(fmt::format("Not seen: {}.", fmt::join(missing, ", ")));
