@@ -49,12 +49,14 @@ def outcome(op, sample, device):
 
 def judge(op):
     torch.manual_seed(0)
+    if "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ()):
+        return "random", ""
     compared = False
     for sample in itertools.islice(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd), SAMPLES):
         try:
             state = torch.get_rng_state()
             expected = outcome(op, sample, "cpu")
-            if not torch.equal(state, torch.get_rng_state()) or getattr(op.op, "__name__", "") == "wrapper_set_seed":
+            if not torch.equal(state, torch.get_rng_state()):
                 continue
         except Exception:
             continue
@@ -63,6 +65,11 @@ def judge(op):
         except Exception as error:
             return "stopped", str(error).partition("\n")[0][:150]
         try:
+            # In evaluation only CUDA's batch norm returns statistics.
+            if "batch_norm" in op.name:
+                actual = [
+                    theirs if theirs is None or not theirs.numel() else ours for ours, theirs in zip(actual, expected)
+                ]
             torch.testing.assert_close(actual, expected, equal_nan=True, rtol=1e-4, atol=1e-4, check_stride=False)
         except (AssertionError, TypeError) as error:
             return "differs", " ".join(str(error).split())[:150]

@@ -69,11 +69,10 @@ std::string exercised(const std::vector<Exercise>& exercises, const Style& style
       const char* reason = exercise.slices == 1 ? "only one slice; make that dimension at least 2" : "it never acted";
       text += lead + style.warning(fmt::format("not tested, as {}", reason)) + "\n";
     } else if (tested++ < kMostListed) {
-      text += lead + (exercise.fused ? "a fused kernel" : format_plural(exercise.slices, "slice")) + "\n";
+      text += lead + format_plural(exercise.slices, "slice") + (exercise.fused ? ", and a fused kernel\n" : "\n");
     }
   }
-  if (tested > kMostListed)
-    text += fmt::format("  and {} more, each in at least 2 slices or fused\n", tested - kMostListed);
+  if (tested > kMostListed) text += fmt::format("  and {} more, each in at least 2 slices\n", tested - kMostListed);
   return text.empty() ? "" : "\n" + text;
 }
 

@@ -24,7 +24,7 @@ struct Exercise {
   std::int64_t slices = 0;  // the most in one call; 0 if it never acted
   bool fused = false;       // a fused kernel took the attention
 
-  [[nodiscard]] bool tested() const { return slices >= 2 || fused; }
+  [[nodiscard]] bool tested() const { return slices >= 2; }
 };
 
 struct Verification {

@@ -237,6 +237,11 @@ def _grid_sample_backward(image: Any, grid: Any, grad: Any) -> Any:
     return aten.grid_sampler_2d_backward(_wide(grad), _wide(image), _wide(grid), 0, 0, True, [True, True])
 
 
+@_form("_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor", "_use_miopen_ctc_loss", "_use_miopen_ctc_loss.Tensor")
+def _leave_the_choice(*_: Any) -> None:
+    """These pick a kernel, and the CUDA side has answered already."""
+
+
 # Recurrent cells. The last output is the workspace that backward reads.
 
 

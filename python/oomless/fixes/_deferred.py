@@ -11,7 +11,7 @@ from typing import Any, Callable, NamedTuple
 import torch
 
 from oomless import nested
-from oomless.fixes import _fused_attention, _row_rules, _slices
+from oomless.fixes import EXERCISE, _fused_attention, _row_rules, _slices
 from oomless.fixes._fused_attention import Plain
 from oomless.fixes._products import Product, product_of
 from oomless.fixes._row_graph import Leaf, Node, busy
@@ -319,5 +319,9 @@ def _finish(weights: Deferred, product: Product, node: Node) -> Any:
         result = _fused_attention.attend(weights.plain, product, side, node.sample.dtype)
         if result is not None:
             _slices.taken["fused_attention", settings.module] = 1
-            return result
+            if not EXERCISE:
+                return result
+            # Another card may lack the kernel, so `verify` takes half of the rows from each way.
+            fused, by_rows = (way.chunk(2, node.rows) for way in (result, _Memory(node, settings).computed()))
+            return torch.cat([fused[0], by_rows[1]], node.rows)
     return _Memory(node, settings).computed()
