@@ -1,5 +1,6 @@
 """Fits each workload to its targets, and judges each plan by a separate check. python targets.py [NAME...]"""
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -7,10 +8,11 @@ from pathlib import Path
 from tools import GIB, HERE, SHARED, oomless, row, script, worst
 
 WORKLOADS = SHARED / "workloads"
+IMAGEN_PYTHON = os.environ.get("IMAGEN_PYTHON", sys.executable)  # imagen-pytorch 1.18 needs an older PyTorch
 LAUNCH = ["--", sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 8]
 # name: options, command, capacities beside the card's own (None: a third of the need instead)
 TARGETS = {
-    "upscaler": (["--gpu", "rtx8000"], script(WORKLOADS / "imagen_upscaler.py", "stock"), ["24GiB"]),
+    "upscaler": (["--gpu", "rtx8000"], ["--", IMAGEN_PYTHON, WORKLOADS / "imagen_upscaler.py", "stock"], ["24GiB"]),
     "inpaint": (["--gpu", "rtx3090", "--gpus", 7], script(WORKLOADS / "sd_inpaint.py"), ["16GiB"]),
     "resume": (["--gpu", "rtx3090", "--resume"], script(WORKLOADS / "resume.py"), ["12GiB"]),
     "sdxl": (["--gpu", "a100-40", "--gpus", 8], [*LAUNCH, WORKLOADS / "sdxl_edit.py"], ["32GiB"]),

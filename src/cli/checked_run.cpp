@@ -48,9 +48,11 @@ CheckedRun check_run(const launch::VirtualRun& run, const std::vector<std::strin
   launch::Recording recording = launch::record(run);
   analysis::Result result = analysis::analyse(recording.trace);
   std::vector<std::string>& all_remarks = result.coverage.remarks;
+  std::string late_error;
   if (!recording.ending.stopped && recording.ending.status != 0) {
     // A real run would have ended at the refusal, before whatever went wrong later.
     if (!result.oom || result.oom->extrapolated) report_failure(run, recording);
+    late_error = fmt::format("status {}{}", recording.ending.status, tail_of(recording.ending.output));
     all_remarks.emplace_back(
         "The script ended with an error at or after that request, so it may need more than is shown.");
   }
@@ -65,7 +67,7 @@ CheckedRun check_run(const launch::VirtualRun& run, const std::vector<std::strin
   }
   all_remarks.insert(all_remarks.begin(), remarks.begin(), remarks.end());
   all_remarks.insert(all_remarks.end(), recording.remarks.begin(), recording.remarks.end());
-  return {std::move(recording.trace), std::move(result)};
+  return {std::move(recording.trace), std::move(result), late_error};
 }
 
 }  // namespace oomless::cli

@@ -8,6 +8,7 @@ namespace oomless::cli {
 struct CheckedRun {
   trace::Trace trace;
   analysis::Result result;
+  std::string late_error;  // the end of the output, if the script failed after the allocator had refused a request
 };
 
 // Ends the command with status 3. The message holds the script's traceback.

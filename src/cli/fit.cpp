@@ -43,7 +43,7 @@ int fit(const Options& options) {
   const launch::VirtualRun run = options.run.resolve(remarks);
   options.output.validate();
   require_replaceable(options);
-  const FittedRun fitted = fit_run(run, options.exact, remarks);
+  const FittedRun fitted = fit_run(run, check_run(run, remarks), options.exact, remarks);
   const plan::Fitting& fitting = fitted.fitting;
   if (fitting.found) write_file(options.plan_file, plan::plan_text(fitting.proposal.plan));
   const CheckedRun &before = fitted.unplanned, &after = fitted.planned ? *fitted.planned : before;

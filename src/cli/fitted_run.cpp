@@ -9,8 +9,9 @@
 
 namespace oomless::cli {
 
-FittedRun fit_run(const launch::VirtualRun& run, bool exact_only, const std::vector<std::string>& remarks) {
-  FittedRun fitted{.unplanned = check_run(run, remarks)};
+FittedRun fit_run(const launch::VirtualRun& run, CheckedRun unplanned, bool exact_only,
+                  const std::vector<std::string>& remarks) {
+  FittedRun fitted{.unplanned = std::move(unplanned)};
   std::deque<std::pair<std::vector<plan::Fix>, CheckedRun>> trials;
   const auto try_plan = [&](const plan::Plan& plan) -> plan::Trial {
     const launch::Scratch folder;
@@ -21,6 +22,8 @@ FittedRun fit_run(const launch::VirtualRun& run, bool exact_only, const std::vec
     write_file(*planned.plan, plan::plan_text(plan));
     try {
       const CheckedRun& checked = trials.emplace_back(plan.fixes, check_run(planned, remarks)).second;
+      // A run that the plan broke has not shown its whole need.
+      if (!checked.late_error.empty() && fitted.unplanned.late_error.empty()) return {.failure = checked.late_error};
       return {&checked.trace, &checked.result};
     } catch (const ScriptFailure& failure) {
       return {.failure = failure.what()};

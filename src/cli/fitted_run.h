@@ -13,7 +13,8 @@ struct FittedRun {
   std::optional<CheckedRun> planned;  // with `fitting`'s plan, unless that is empty
 };
 
-// Checks the command, searches for a plan, and checks it again with each plan that the search proposes.
-FittedRun fit_run(const launch::VirtualRun& run, bool exact_only, const std::vector<std::string>& remarks = {});
+// Searches for a plan, and checks the command again with each one that the search proposes.
+FittedRun fit_run(const launch::VirtualRun& run, CheckedRun unplanned, bool exact_only,
+                  const std::vector<std::string>& remarks);
 
 }  // namespace oomless::cli

@@ -69,7 +69,7 @@ def test_a_plan_fits_by_a_separate_check_and_keeps_to_the_host_limit(tmp_path):
     )
     assert judged.status == 0, judged
 
-    limit = outcome.report["host"]["peak"] - plan["host_bytes"] + GIB // 4
+    limit = outcome.report["host"]["peak"] - GIB // 4
     limited = fit(tmp_path, "3.5GiB", "--exact", "--host-memory", limit)
     assert limited.status == 0, limited
     assert limited.report["host"]["peak"] <= limit
@@ -184,3 +184,11 @@ def test_apply_finds_a_model_that_exists_already(tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "python")}
     done = subprocess.run([PYTHON, script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.stdout == "calls 2\n", done.stderr
+
+
+def test_the_demo_goes_from_a_failed_check_to_a_verified_plan(tmp_path):
+    outcome = oomless("demo", "--python", PYTHON, cwd=tmp_path)
+    assert outcome.status == 0, outcome
+    _, checked, fitted, verified = outcome.stdout.split("$ oomless ")
+    assert "Does not fit" in checked and "Fits on" in fitted and "bit-identical" in verified
+    assert not list(tmp_path.iterdir())
