@@ -237,6 +237,12 @@ def _grid_sample_backward(image: Any, grid: Any, grad: Any) -> Any:
     return aten.grid_sampler_2d_backward(_wide(grad), _wide(image), _wide(grid), 0, 0, True, [True, True])
 
 
+@_form("log_sigmoid_backward")
+def _log_sigmoid_backward(grad: Any, x: Any, _buffer: Any) -> Any:
+    """The CPU's kernel reads a buffer that CUDA's forward leaves empty."""
+    return grad * _wide(x).neg().sigmoid()
+
+
 @_form("_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor", "_use_miopen_ctc_loss", "_use_miopen_ctc_loss.Tensor")
 def _leave_the_choice(*_: Any) -> None:
     """These pick a kernel, and the CUDA side has answered already."""

@@ -81,7 +81,7 @@ class Operator:
             COUNTED: name in _COUNTED,
             FOLLOW_NESTED: (dynamic or opaque or name in _CHECKS_VALUES) and name not in _COUNTED,
             KEEPS_UNIFORM: name in _UNIFORM or (torch.Tag.pointwise in tags and not name.startswith("_foreach")),
-            RETURNS_NUMBER: name in ("_local_scalar_dense", "equal"),
+            RETURNS_NUMBER: name in ("_local_scalar_dense", "equal", "allclose"),
             DECIDES_SHAPE: name in _SIZED_BY_VALUES,
             KEEPS_FLAG: name == "_amp_foreach_non_finite_check_and_unscale_",
             COPY: name in _COPIES,
