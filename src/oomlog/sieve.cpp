@@ -29,8 +29,8 @@ struct Telltales {
   struct Entry {
     std::uint64_t letters, mask;
   };
-  std::vector<Entry> entries;
-  std::array<bool, 1 << kFilterBits> filter{};
+  std::vector<std::vector<Entry>> buckets{1};
+  std::array<std::uint16_t, 1 << kFilterBits> filter{};  // a bucket; the first is empty
 
   Telltales() {
     for (const std::string& letters : telltale_letters()) {
@@ -43,11 +43,16 @@ struct Telltales {
   void add(std::string_view letters) {
     std::uint64_t window = 0;
     for (const unsigned char letter : letters) window = window << kLetterBits | kLetterCodes[letter];
-    entries.push_back({window, mask_of(letters.size())});
-    filter[filter_slot(window)] = true;
+    std::uint16_t& bucket = filter[filter_slot(window)];
+    if (bucket == 0) {
+      bucket = static_cast<std::uint16_t>(buckets.size());
+      buckets.emplace_back();
+    }
+    buckets[bucket].push_back({window, mask_of(letters.size())});
   }
 
   [[nodiscard]] bool end_at(std::uint64_t window) const {
+    const std::vector<Entry>& entries = buckets[filter[filter_slot(window)]];
     return std::any_of(entries.begin(), entries.end(),
                        [&](Entry entry) { return (window & entry.mask) == entry.letters; });
   }

@@ -39,7 +39,7 @@ class Recorder {
     process_.operators = {{"aten::bmm"}, {"aten::_softmax"}};
     process_.modules = {{"Net", "Net"}, {"Net#2", "Net"}};
     process_.frames = {{.file = "train.py", .line = 1}};
-    process_.layouts = {{"float32", 4, {4, 4096, 4096}, {0, 0, 0}}};
+    process_.layouts = {{"float32", 4, {4, 8, 16384, 16384}, {0, 0, 0, 0}}};
     event(Event::Kind::host, 0, 500 * kMiB, -1);
     event(Event::Kind::outside, static_cast<Id>(trace::Outside::direct), run.direct * kMiB);
     weights_ = allocate(run.weights, Role::weights, 0);
@@ -215,9 +215,9 @@ TEST(Causes, Activations) {
 }
 
 TEST(Causes, SingleHugeRequest) {
-  expect_first("single_huge_request", 5000, "64 x 64 feature map", {.scores = 5000}, kLargeBatch);
-  EXPECT_THAT(causes_of({.scores = 5000})[0].does_not_help,
-              Contains(HasSubstr("1 instead of 4 would still ask for 1.22 GiB")));
+  expect_first("single_huge_request", 32768, "128 x 128 feature map", {.scores = 32768}, kLargeBatch);
+  EXPECT_THAT(causes_of({.scores = 32768})[0].does_not_help,
+              Contains(HasSubstr("1 instead of 4 would still ask for 8.00 GiB")));
 }
 
 TEST(Causes, OptimizerFirstStep) {

@@ -94,7 +94,7 @@ TEST(Log, SurvivesMarkupAndRetyping) {
                                                       {" ", "%20"},
                                                       {"GPU", "gpu"},
                                                       {"Of the allocated memory", "..."},
-                                                      {"of which", "\nstep 5 loss 0.3,\n"},
+                                                      {"of which", "\nstep 5 loss 0.3 done\n"},
                                                       {" in total by PyTorch", ""},
                                                       {" ", "&#32;"},
                                                       {"23.50", "\x1b[1;36m23.50\x1b[0m"},
