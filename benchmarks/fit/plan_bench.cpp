@@ -41,7 +41,8 @@ void price(const trace::Trace& trace, Words words) {
   plan::MemoryModel model(survey);
   for (const std::string& word : words.subspan(1)) {
     const auto found = std::ranges::find_if(candidates, [&](const plan::Candidate& candidate) {
-      return candidate.fix.id + "=" + candidate.fix.target == word && !candidate.fix.options.contains("share");
+      return fmt::format("{}={}", candidate.fix.id, candidate.fix.target) == word &&
+             !candidate.fix.options.contains("share");
     });
     if (found == candidates.end()) throw UserError("The planner does not offer " + word);
     model.set(model.add(found->effect), true);

@@ -21,7 +21,7 @@ void switch_member(std::vector<Value>& values, Value value, bool on) {
 
 void sort_unique(std::vector<Id>& ids) {
   std::ranges::sort(ids);
-  ids.erase(std::ranges::unique(ids).begin(), ids.end());
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
 }
 
 }  // namespace

@@ -51,7 +51,8 @@ void Profile::keep_worst_of_each_kind(const std::vector<trace::Event>& events) {
   std::map<std::pair<trace::Phase, int>, std::vector<std::size_t>> alike;
   for (std::size_t stretch = kinds.size(); stretch-- > 0;) alike[kinds[stretch]].push_back(stretch);
   std::ranges::fill(weights_, 0);
-  for (const auto& [kind, stretches] : alike) {
+  for (const auto& kind : alike) {
+    const std::vector<std::size_t>& stretches = kind.second;
     const std::size_t highest = std::ranges::max(stretches, {}, [&](std::size_t one) { return peaks[one]; });
     weights_[highest] = static_cast<int>(stretches.size());
     // Fixes change what lasts and what passes in different measure, so the worst in either counts too.

@@ -17,7 +17,8 @@ std::string fix_table(const plan::Plan& plan, const Style& style) {
   const std::size_t shown = std::min(plan.fixes.size(), kFixesShown);
   std::size_t width = 0;
   for (std::size_t row = 0; row < shown; ++row) width = std::max(width, plan.fixes[row].id.size());
-  std::string text = style.dim(fmt::format("  {:>10}  {:<{}}  {:<8}  {}", "saves", "fix", width, "class", "target")) + "\n";
+  std::string text =
+      style.dim(fmt::format("  {:>10}  {:<{}}  {:<8}  {}", "saves", "fix", width, "class", "target")) + "\n";
   for (std::size_t row = 0; row < shown; ++row) {
     const plan::Fix& fix = plan.fixes[row];
     text += fmt::format("  {:>10}  {:<{}}  {:<8}  {}\n", fix.saves > 0 ? format_bytes(fix.saves) : "-", fix.id, width,
@@ -33,7 +34,8 @@ std::string costs(const plan::Proposal& proposal, const analysis::Result& planne
     text += fmt::format(", with {:.1f}% more arithmetic", 100 * proposal.recomputed_flops_ratio);
   }
   text += fmt::format(". The host needs {}", format_bytes(planned.host.peak));
-  if (proposal.host_bytes > 0) text += fmt::format("; about {} of what it holds is the plan's", format_bytes(proposal.host_bytes));
+  if (proposal.host_bytes > 0)
+    text += fmt::format("; about {} of what it holds is the plan's", format_bytes(proposal.host_bytes));
   return paragraph(text + ".");
 }
 
@@ -41,21 +43,25 @@ std::string caveats(const plan::Fitting& fitting) {
   std::string text;
   const analysis::Result& planned = fitting.planned;
   if (fitting.found && planned.too_close) {
-    text += paragraph(fmt::format("This is too close to call: the figure is uncertain by {}.", format_bytes(planned.worst_device().uncertainty)));
+    text += paragraph(fmt::format("This is too close to call: the figure is uncertain by {}.",
+                                  format_bytes(planned.worst_device().uncertainty)));
   }
   if (!planned.coverage.not_seen.empty()) {
-    text += paragraph(fmt::format("Not seen, so not planned for: {}. --until and --resume run further.", fmt::join(planned.coverage.not_seen, ", ")));
+    text += paragraph(fmt::format("Not seen, so not planned for: {}. --until and --resume run further.",
+                                  fmt::join(planned.coverage.not_seen, ", ")));
   }
   for (const analysis::Guess& guess : planned.guesses) {
     if (!guess.decided_shape) continue;
-    text += paragraph(fmt::format("A guessed value decided a shape at {}:{}.", base_name(guess.place.file), guess.place.line));
+    text += paragraph(
+        fmt::format("A guessed value decided a shape at {}:{}.", base_name(guess.place.file), guess.place.line));
   }
   for (const std::string& remark : fitting.remarks) text += paragraph(remark);
   for (const std::string& remark : planned.coverage.remarks) text += paragraph(remark);
   return text;
 }
 
-std::string no_plan_text(const std::string& card, Bytes unplanned_need, const plan::Fitting& fitting, const Style& style) {
+std::string no_plan_text(const std::string& card, Bytes unplanned_need, const plan::Fitting& fitting,
+                         const Style& style) {
   const analysis::Device& device = fitting.planned.worst_device();
   std::string text = style.bad(fmt::format("No plan fits {}.", card));
   if (fitting.proposal.plan.fixes.empty()) {
@@ -66,10 +72,11 @@ std::string no_plan_text(const std::string& card, Bytes unplanned_need, const pl
   }
   text += paragraph(fitting.obstacle) + caveats(fitting);
   const Bytes gap = device.required - device.capacity;
-  text += "\n" + style.bold(gap > 0 ? fmt::format("To close the gap of {}", format_bytes(gap)) : "What would help") + "\n";
+  text +=
+      "\n" + style.bold(gap > 0 ? fmt::format("To close the gap of {}", format_bytes(gap)) : "What would help") + "\n";
   for (const plan::Advice& advice : fitting.advice) {
     const std::string saving = advice.saves > 0 ? fmt::format(": saves up to {}", format_bytes(advice.saves)) : "";
-    text += paragraph(advice.text + saving + ".", "  - ");
+    text += paragraph(fmt::format("{}{}.", advice.text, saving), "  - ");
   }
   return text;
 }
@@ -96,16 +103,21 @@ std::string fit_text(const trace::Trace& trace, const analysis::Result& unplanne
     return fmt::format("{} It needs {}, so {} is empty.\n{}", style.good(fmt::format("Already fits on {}.", card)),
                        format_bytes(device.required), plan_file, caveats(fitting));
   }
-  std::string text = fmt::format("{} It needs {}, down from {}.\n\n{}\n", style.good(fmt::format("Fits on {} with {}.", card, plan_file)),
+  std::string text = fmt::format("{} It needs {}, down from {}.\n\n{}\n",
+                                 style.good(fmt::format("Fits on {} with {}.", card, plan_file)),
                                  format_bytes(device.required), format_bytes(unplanned_need), fix_table(plan, style));
-  text += paragraph(fmt::format("A virtual run with the plan confirmed this. It leaves {} free; the aim was a margin of {}.",
-                                format_bytes(device.capacity - device.required), format_bytes(fitting.margin)));
-  text += paragraph(plan.exact() ? "Every fix is exact: the arithmetic is the same."
-                                 : "Results will differ by rounding, as some sums are reordered. --exact rules that out.");
+  text += paragraph(
+      fmt::format("A virtual run with the plan confirmed this. It leaves {} free; the aim was a margin of {}.",
+                  format_bytes(device.capacity - device.required), format_bytes(fitting.margin)));
+  text +=
+      paragraph(plan.exact() ? "Every fix is exact: the arithmetic is the same."
+                             : "Results will differ by rounding, as some sums are reordered. --exact rules that out.");
   text += costs(fitting.proposal, fitting.planned) + caveats(fitting);
   const std::string command = printable(shell_words(trace.command));
-  return text + fmt::format("\nNext: oomless verify --plan {0} -- {1}   (with small sizes)\n      oomless run --plan {0} -- {1}\n",
-                            plan_file, command);
+  return text +
+         fmt::format(
+             "\nNext: oomless verify --plan {0} -- {1}   (with small sizes)\n      oomless run --plan {0} -- {1}\n",
+             plan_file, command);
 }
 
 void add_fit_json(nlohmann::ordered_json& report, const analysis::Result& unplanned, const plan::Fitting& fitting) {
