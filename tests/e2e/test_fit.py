@@ -190,5 +190,5 @@ def test_the_demo_goes_from_a_failed_check_to_a_verified_plan(tmp_path):
     outcome = oomless("demo", "--python", PYTHON, cwd=tmp_path)
     assert outcome.status == 0, outcome
     _, checked, fitted, verified = outcome.stdout.split("$ oomless ")
-    assert "Does not fit" in checked and "Fits on" in fitted and "bit-identical" in verified
+    assert "Does not fit" in checked and "Fits on" in fitted and "Equal" in verified
     assert not list(tmp_path.iterdir())
