@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness import PYTHON, oomless
 
-SCRIPTS = Path(__file__).parent / "scripts"
+SCRIPTS = Path(__file__).parent / "programs"
 
 
 def fix(fix_id, target="*", **options):
