@@ -64,6 +64,9 @@ def attach() -> None:
     kernels.install_on_host()
     if operators.COMPUTE_ALL:
         cpu_forms.run_recurrent_layers_by_cell()
+        # TorchScript's fused kernels bypass the dispatcher, and would leave their results unwritten.
+        torch._C._jit_set_texpr_fuser_enabled(False)
+        torch._C._jit_override_can_fuse_on_gpu(False)
     ranks.install(_identify)
     _watch_allocator_calls()
     torch.cuda._lazy_call(_on_first_use)
