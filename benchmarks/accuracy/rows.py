@@ -1,0 +1,28 @@
+"""Runs on the virtual GPU: measures each row in a process of its own, forked after the imports."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import sys
+import traceback
+
+MODULES = {
+    "convolutions": ("conv", "flux", "res2net"),
+    "transformer_models": ("gpt2", "cs336", "vit", "bert", "dit"),
+    "diffusion_models": ("sd", "cogvideox"),
+}
+
+for job in json.loads(sys.argv[1]):
+    name, setting = job
+    module = importlib.import_module(next(key for key, prefixes in MODULES.items() if name.startswith(prefixes)))
+    importlib.import_module("torch._dynamo")  # every optimizer imports it, slowly
+    if os.fork():
+        os.wait()
+        continue
+    try:
+        print("\nROW", getattr(module, name.replace("-", "_"))(**setting), json.dumps(job), flush=True)
+    except Exception:
+        traceback.print_exc()
+    os._exit(0)

@@ -1,0 +1,77 @@
+"""Rebuilds workloads that were measured on real GPUs, and prints oomless's figure beside the published one.
+
+python benchmarks/accuracy/run.py [WORKLOAD...]     after scripts/test has made the environments
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+CACHE = Path(os.environ.get("OOMLESS_CACHE", Path.home() / ".cache/oomless"))
+
+
+def measure(gpu: str, torch: str, jobs: list[Any]) -> dict[str, int]:
+    python = sys.executable if torch == "current" else str(CACHE / f"torch-{torch}/bin/python")
+    flags = ["--gpu", gpu, "--steps", "1000000", "--raise-oom", "--show-output"]
+    command = [
+        os.environ.get("OOMLESS", "oomless"),
+        "check",
+        *flags,
+        "--",
+        python,
+        str(HERE / "rows.py"),
+        json.dumps(jobs),
+    ]
+    output = subprocess.run(command, capture_output=True, text=True).stderr
+    if "Traceback" in output:
+        print(output[-4000:], file=sys.stderr)
+    return {f"{gpu} {job}": int(value) for value, job in re.findall(r"^ROW (\d+) (.*)$", output, re.MULTILINE)}
+
+
+def main() -> None:
+    workloads = [
+        item for item in json.loads((HERE / "published.json").read_text()) if item["id"] in sys.argv or not sys.argv[1:]
+    ]
+    groups = defaultdict(list)
+    for workload in workloads:
+        for row in workload["rows"]:
+            groups[row["gpu"], workload["torch"]].append([workload["id"], row["setting"]])
+    ours: dict[str, int] = {}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for figures in pool.map(lambda group: measure(*group[0], group[1]), groups.items()):
+            ours.update(figures)
+
+    print(
+        "| Workload | Card | Setting | Published, GiB | oomless, GiB | Error |\n| --- | --- | --- | --: | --: | --: |"
+    )
+    errors = defaultdict(list)
+    for workload in workloads:
+        for row in workload["rows"]:
+            figure = ours.get(f"{row['gpu']} {json.dumps([workload['id'], row['setting']])}")
+            setting = ", ".join(f"{name} {value}" for name, value in row["setting"].items())
+            cells = "no figure | "
+            if figure is not None:
+                errors[workload["id"]].append(abs(figure / row["bytes"] - 1))
+                cells = f"{figure / 2**30:.3f} | {figure / row['bytes'] - 1:+.1%}"
+            print(f"| {workload['id']} | {row['gpu']} | {setting} | {row['bytes'] / 2**30:.3f} | {cells} |")
+    rows = [error for each in errors.values() for error in each]
+    print(
+        f"\n{len(rows)} rows of {len(errors)} workloads: median error {statistics.median(rows):.2%}, "
+        f"worst {max(rows):.1%}; "
+        f"{sum(error < 0.01 for error in rows)} within 1%, {sum(error < 0.05 for error in rows)} within 5%. "
+        f"Median of the workloads' medians: {statistics.median(map(statistics.median, errors.values())):.2%}."
+    )
+
+
+if __name__ == "__main__":
+    main()
