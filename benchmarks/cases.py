@@ -1,0 +1,62 @@
+"""Checks the five reported failures at full size, and prints each verdict with its cost.
+
+python benchmarks/cases.py [--repeat N] [--imagen-python PYTHON] [--traces FOLDER] [CASE...]
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from measuring import GIB, WORKLOADS, report_of
+
+
+def cases(imagen_python: str) -> dict[str, tuple[list[Any], list[Any]]]:
+    """Each case's options and command."""
+    python, imagen = sys.executable, [imagen_python, WORKLOADS / "imagen_upscaler.py"]
+    accelerate = [python, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 8]
+    return {
+        "tiny-attention": (["--gpu", "rtx8000"], [*imagen, "tiny-attention"]),
+        "stock": (["--gpu", "rtx8000"], [*imagen, "stock"]),
+        "sd_inpaint": (["--gpu", "rtx3090", "--gpus", 7], [python, WORKLOADS / "sd_inpaint.py"]),
+        "resume": (["--gpu", "rtx3090", "--resume"], [python, WORKLOADS / "resume.py"]),
+        "sdxl_edit": (["--gpu", "a100-40"], [*accelerate, WORKLOADS / "sdxl_edit.py"]),
+        "radiance_field": (["--gpu", "a100-80"], [python, WORKLOADS / "radiance_field.py"]),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeat", type=int, default=1)
+    parser.add_argument("--imagen-python", default=sys.executable, help="imagen-pytorch needs torch.jit.script")
+    parser.add_argument("--traces", type=Path)
+    parser.add_argument("names", nargs="*")
+    args = parser.parse_args()
+
+    print("| Case | Fails in | Asks for, GiB | Allocated then | Peak | Needs | First cause | Seconds | Host, GiB |")
+    print("| --- | --- | --: | --: | --: | --: | --- | --: | --: |")
+    for name, (options, command) in cases(args.imagen_python).items():
+        if args.names and name not in args.names:
+            continue
+        keep = ["--trace", args.traces / f"{name}.trace"] if args.traces else []
+        runs = [report_of("check", *options, *keep, "--", *command) for _ in range(args.repeat)]
+        if not runs[0].report.get("oom"):
+            print(f"| {name} | no failure: {runs[0].output[-2000:]}")
+            continue
+        report, oom = runs[0].report, runs[0].report["oom"]
+        device = report["devices"][oom["device"]]
+        sizes = (oom["requested"], oom["allocated"], device["peak_allocated"], device["required"])
+        print(
+            f"| {name} | step {oom['step']}, {oom['phase']} | {' | '.join(f'{size / GIB:.2f}' for size in sizes)} "
+            f"| `{report['causes'][0]['id']}` | {runs[0].seconds:.0f} | {runs[0].host_bytes / GIB:.1f} |",
+            flush=True,
+        )
+        if args.repeat > 1:
+            peaks = {tuple((card["peak_allocated"], card["peak_reserved"]) for card in run.report["devices"]) for run in runs}
+            print(f"{args.repeat} runs gave {len(peaks)} distinct set of peaks.")
+
+
+if __name__ == "__main__":
+    main()

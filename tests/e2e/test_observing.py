@@ -1,0 +1,48 @@
+"""The agent sees everything and changes nothing."""
+
+import re
+
+import pytest
+from harness import OLDER_PYTHONS, PROGRAMS, PYTHON, check, oomless, reporting, write_script
+
+SETTINGS = [
+    "expandable_segments:False",
+    "expandable_segments:True",
+    "max_split_size_mb:64",
+    "max_split_size_mb:32,max_non_split_rounding_mb:64",
+    "roundup_power2_divisions:4",
+    "roundup_power2_divisions:[8:2,32:8,>:1]",
+    "garbage_collection_threshold:0.5",
+    "large_segment_size_mb:64",
+]
+
+
+@pytest.mark.parametrize("python", [PYTHON, *OLDER_PYTHONS[:1]])
+def test_observing_changes_no_allocation(python):
+    def sequence(*prefix):
+        outcome = oomless("check", "--show-output", "--", *prefix, python, PROGRAMS / "allocation_sequence.py")
+        return re.search(r"SEQUENCE (\d+) (\w+)", outcome.stderr).groups()
+
+    # Without the trace's path there is no agent and no recorder, only the virtual GPU.
+    observed, bare = sequence(), sequence("env", "-u", "OOMLESS_TRACE")
+    assert observed == bare and int(bare[0]) > 1000
+
+
+def test_the_allocator_model_follows_the_real_allocator(tmp_path):
+    flags = ("--show-output", "--memory", "2560MiB", "--gpu", "t4", "--gpus", len(SETTINGS))
+    outcome = reporting(tmp_path, "check", *flags, "--", PYTHON, PROGRAMS / "random_requests.py", *SETTINGS)
+    agreement = {settings: device["model_agrees"] for settings, device in zip(SETTINGS, outcome.report["devices"])}
+    assert agreement == dict.fromkeys(SETTINGS, True)
+    assert sum(map(int, re.findall(r"RETRIES (\d+)", outcome.stderr))) > 0, "the card was never full"
+
+
+def test_the_users_sitecustomize_still_runs(tmp_path):
+    (tmp_path / "site").mkdir()
+    write_script(tmp_path / "site", "MINE = True", "sitecustomize.py")
+    source = """
+        import subprocess, sys, sitecustomize
+        assert sitecustomize.MINE
+        subprocess.run([sys.executable, "-c", "import torch; torch.empty(1 << 20, device='cuda')"], check=True)
+    """
+    outcome = check(tmp_path, source, env={"PYTHONPATH": str(tmp_path / "site")})
+    assert outcome.status == 0 and outcome.device["peak_allocated"] == 4 << 20

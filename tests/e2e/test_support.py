@@ -1,0 +1,46 @@
+"""Each row of docs/support.md, on the current PyTorch and on the older ones."""
+
+from pathlib import Path
+
+import pytest
+from harness import OLDER_PYTHONS, PYTHON, cases_in, run_cases
+
+PYTHONS = {"current": PYTHON} | {Path(python).parents[1].name: python for python in OLDER_PYTHONS}
+PROGRAMS = [(name, program) for name in PYTHONS for program in ("values.py", "features.py")]
+CASES = [(*run, case) for run in [*PROGRAMS, ("current", "libraries.py")] for case in cases_in(run[1])]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    runs = {}
+
+    def of(python, program):
+        if (python, program) not in runs:
+            flags = ("--gpu", "rtx3090", "--gpus", 2)
+            runs[python, program] = run_cases(
+                tmp_path_factory.mktemp("cases"), program, *flags, launcher=[PYTHONS[python]]
+            )
+        return runs[python, program]
+
+    return of
+
+
+@pytest.mark.parametrize(("python", "program", "case"), CASES)
+def test_case(results, python, program, case):
+    outcome, by_case = results(python, program)
+    assert by_case.get(case) == "passed", outcome
+
+
+@pytest.mark.parametrize("python", PYTHONS)
+def test_only_guesses_are_reported_as_guesses(results, python):
+    outcome, _ = results(python, "values.py")
+    lines = Path(outcome.report["guesses"][0]["file"]).read_text().splitlines()
+    kinds = {lines[guess["line"] - 1].strip(): guess["kind"] for guess in outcome.report["guesses"]}
+    assert kinds["assert big[big[:, 0] < 0].shape == big.shape"] == "shape"
+    assert kinds["assert torch.isfinite(big).all()"] == "branch"
+    assert all(any(word in line for word in ("big", "unknown(", "repr(")) for line in kinds), kinds
+
+
+def test_estimates_are_called_so(results):
+    remarks = " ".join(results("current", "features.py")[0].report["coverage"]["remarks"])
+    assert all(library in remarks for library in ("cuFFT", "cuSOLVER", "recurrent"))
