@@ -64,7 +64,7 @@ void add_remarks(const trace::Trace& trace, const Sightings& seen, std::vector<s
     remarks.emplace_back(
         "The second run loaded nothing that the first had saved. Add the script's own option to resume.");
   }
-  if (trace.truncated) remarks.emplace_back("The trace is cut short, so the run may have needed more.");
+  if (trace.truncated) remarks.emplace_back("The run or its trace was cut short, so it may need more than is shown.");
 }
 
 }  // namespace

@@ -147,7 +147,7 @@ std::optional<Oom> judge(const trace::Trace& trace, Device& device) {
   // A script that ended by itself has shown all of its growth.
   const std::optional<Bytes> per_step = steady_growth(process, device.recorded_index);
   if (per_step && !process.stop_reason.empty()) {
-    const std::int64_t steps = process.events.back().step - 1;
+    const std::int64_t steps = process.events.back().step - (process.events.back().kind != Event::Kind::step_end);
     const Growth growth{*per_step, oom ? oom->step : steps + (device.capacity - device.required) / *per_step + 1};
     device.growth = growth;
     if (!oom && growth.full_at_step <= kLongestRun) oom = from_growth(process, device, growth);

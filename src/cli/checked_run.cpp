@@ -53,8 +53,6 @@ CheckedRun check_run(const launch::VirtualRun& run, const std::vector<std::strin
     // A real run would have ended at the refusal, before whatever went wrong later.
     if (!result.oom || result.oom->extrapolated) report_failure(run, recording);
     late_error = fmt::format("status {}{}", recording.ending.status, tail_of(recording.ending.output));
-    all_remarks.emplace_back(
-        "The script ended with an error at or after that request, so it may need more than is shown.");
   }
   if (result.devices.empty()) {
     throw UserError(fmt::format(

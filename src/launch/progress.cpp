@@ -27,6 +27,7 @@ Progress::Progress(const std::filesystem::path& trace_file, std::string label, b
   ::close(file);
   if (page == MAP_FAILED) throw UserError(fmt::format("Cannot map {}.", trace_file.string()));
   header_ = static_cast<trace::format::Header*>(page);
+  header_->unfinished = 1;
   // An earlier attempt shares the file.
   header_->step = header_->phase = 0;
   for (auto* slots : {&header_->by_user, &header_->by_rank}) std::fill(slots->begin(), slots->end(), Activity::unused);

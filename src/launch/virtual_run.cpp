@@ -39,6 +39,8 @@ Environment environment_for(const VirtualRun& run, const fs::path& folder) {
   prepend(environment, "LD_PRELOAD", driver / "libcuda.so.1");
   prepend(environment, "LD_LIBRARY_PATH", driver);
   prepend(environment, "PYTHONPATH", parts_folder() / "python/inject");
+  environment["OOMLESS_INJECT"] = parts_folder() / "python/inject";
+  environment["OOMLESS_DRIVER"] = driver / "libcuda.so.1";
   const Card& card = run.card;
   environment["OOMLESS_CARDS"] =
       fmt::format("{} {} {} {} {} {} {} {}", run.card_count, card.capability, card.sm_count, card.threads_per_sm,
@@ -75,9 +77,7 @@ void refuse_if_unjudgeable(const trace::Trace& trace) {
   }
   if (find_note(trace, "no_agent")) {
     throw UserError(
-        "PyTorch ran in a process that oomless could not observe. Python must honour PYTHONPATH: drop -I, -E or -S, "
-        "and "
-        "add to PYTHONPATH (PYTHONPATH=.:$PYTHONPATH) instead of replacing it.");
+        "PyTorch ran in a process that oomless could not observe. Python must honour PYTHONPATH: drop -I, -E or -S.");
   }
 }
 
@@ -113,8 +113,7 @@ class Session {
   Recording record() {
     try {
       Recording recording = attempt(0, run_.resume ? "save" : run_.until);
-      const bool ended_well = recording.ending.stopped || recording.ending.status == 0;
-      if (run_.resume && ended_well && !abandoned_) {
+      if (run_.resume && !recording.trace.truncated) {
         if (has_saved(recording.trace)) {
           recording = attempt(1, run_.until == "save" ? "" : run_.until);
         } else {
@@ -138,7 +137,7 @@ class Session {
     command.environment["OOMLESS_UNTIL"] = until;
     command.environment["OOMLESS_MAILBOX"] = new_folder_in(folder_);
     Ending ending = sandbox_.run(command);
-    abandoned_ = progress.abandoned();
+    if (!progress.abandoned() && (ending.stopped || ending.status == 0)) progress.finish();
     return {trace::read_trace(folder_ / "trace"), std::move(ending)};
   }
 
@@ -150,7 +149,6 @@ class Session {
   Sandbox& sandbox_;
   fs::path folder_;
   Environment environment_;
-  bool abandoned_ = false;
 };
 
 }  // namespace

@@ -80,7 +80,7 @@ Json oom_json(const trace::Process& process, const analysis::Oom& oom) {
 Json check_json(const trace::Trace& trace, const analysis::Result& result) {
   const analysis::Coverage& coverage = result.coverage;
   Json json{{"format", 1},
-            {"fits", result.fits},
+            {"fits", result.fits && !trace.truncated},
             {"too_close_to_call", result.too_close},
             {"command", trace.command},
             {"gpu", trace.card.id},

@@ -215,6 +215,7 @@ std::string verdict(const trace::Trace& trace, const Result& result) {
   if (result.devices.size() > 1) card = fmt::format("{} x {}", result.devices.size(), card);
   if (device.capacity) card += fmt::format(" ({})", format_bytes(device.capacity));
   const std::string doubt = result.too_close ? " It is too close to call." : "";
+  if (result.fits && trace.truncated) return fmt::format("No verdict for {}: the recording is cut short.", card);
   if (result.fits) return fmt::format("Fits on {}.{}", card, doubt);
   if (!result.oom) {
     return fmt::format("Does not fit in {} of host memory: it needs about {}.",

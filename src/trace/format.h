@@ -29,6 +29,7 @@ struct Header {
   std::atomic<std::uint32_t> abandon;               // a process has found that the run cannot be judged
   std::array<std::atomic<Activity>, 1024> by_user;  // processes that use a GPU, in order of arrival
   std::array<std::atomic<Activity>, 1024> by_rank;
+  std::uint32_t unfinished;  // the command is running, or it failed or was interrupted
 };
 static_assert(sizeof(Header) <= kPage);
 

@@ -64,7 +64,7 @@ Trace parse_trace(std::string_view content) {
   std::map<std::uint32_t, Part> parts;
   const auto end = field_at<std::uint64_t>(content, offsetof(Header, end));
   auto at = field_at<std::uint64_t>(content, offsetof(Header, first_chunk));
-  trace.truncated = content.size() < end;
+  trace.truncated = content.size() < end || field_at<std::uint32_t>(content, offsetof(Header, unfinished));
   while (at < content.size() && content.size() - at >= sizeof(Chunk)) {
     const auto magic = field_at<std::uint32_t>(content, at + offsetof(Chunk, magic));
     if (magic == 0) {  // claimed by a process that was killed before it wrote

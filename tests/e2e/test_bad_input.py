@@ -54,6 +54,11 @@ def test_an_unsupported_call_is_named(tmp_path):
     assert_refused(check(tmp_path, source), 2, "does not model cusparse", "train.py:3")
 
 
+def test_deepspeed_is_refused_by_name(tmp_path):
+    write_script(tmp_path, "def initialize(**options):\n    raise AssertionError", "deepspeed.py")  # never entered
+    assert_refused(check(tmp_path, "import deepspeed\ndeepspeed.initialize(model=None)"), 2, "DeepSpeed")
+
+
 def test_another_allocator_is_refused(tmp_path):
     environment = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
     assert_refused(check(tmp_path, "import torch\ntorch.ones(1).cuda()", env=environment), 2, "cudaMallocAsync")

@@ -171,7 +171,8 @@ def test_a_killed_script_leaves_a_readable_trace(tmp_path):
     source = "import os, torch\nx = torch.empty(1 << 28, device='cuda')\nos.kill(os.getpid(), 9)"
     outcome = check(tmp_path, source, "--trace", "killed.trace")
     assert outcome.status == 3 and "fits" not in outcome.stdout.lower()
-    assert reporting(tmp_path, "explain", "killed.trace").device["peak_allocated"] == GIB
+    explained = reporting(tmp_path, "explain", "killed.trace")
+    assert explained.device["peak_allocated"] == GIB and explained.stdout.startswith("No verdict")
 
 
 def test_a_terminal_gets_colour_and_progress(tmp_path):

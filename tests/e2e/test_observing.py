@@ -36,6 +36,12 @@ def test_the_allocator_model_follows_the_real_allocator(tmp_path):
     assert sum(map(int, re.findall(r"RETRIES (\d+)", outcome.stderr))) > 0, "the card was never full"
 
 
+def test_a_launch_script_may_replace_the_paths(tmp_path):
+    script = write_script(tmp_path, "import torch\ntorch.empty(1 << 20, device='cuda')")
+    outcome = reporting(tmp_path, "check", "--", "sh", "-c", f"PYTHONPATH=. LD_PRELOAD=libm.so.6 {PYTHON} {script}")
+    assert outcome.status == 0 and outcome.device["peak_allocated"] == 4 << 20, outcome
+
+
 def test_the_users_sitecustomize_still_runs(tmp_path):
     (tmp_path / "site").mkdir()
     write_script(tmp_path / "site", "MINE = True", "sitecustomize.py")

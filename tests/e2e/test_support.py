@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from harness import OLDER_PYTHONS, PYTHON, cases_in, run_cases
+from harness import MIB, OLDER_PYTHONS, PYTHON, cases_in, check, run_cases
 
 PYTHONS = {"current": PYTHON} | {Path(python).parents[1].name: python for python in OLDER_PYTHONS}
 PROGRAMS = [(name, program) for name in PYTHONS for program in ("values.py", "features.py")]
@@ -39,6 +39,18 @@ def test_only_guesses_are_reported_as_guesses(results, python):
     assert kinds["assert big[big[:, 0] < 0].shape == big.shape"] == "shape"
     assert kinds["assert torch.isfinite(big).all()"] == "branch"
     assert all(any(word in line for word in ("big", "unknown(", "repr(")) for line in kinds), kinds
+
+
+@pytest.mark.skipif("torch-2.5" not in PYTHONS, reason="needs the environment that has xformers")
+def test_xformers(tmp_path):
+    source = """
+        import torch, xformers.ops
+        for dtype in (torch.float16, torch.float32):
+            q = torch.randn(1, 32768, 8, 64, device="cuda", dtype=dtype, requires_grad=True)  # 64 MiB at most
+            xformers.ops.memory_efficient_attention(q, q, q).sum().backward()
+    """
+    outcome = check(tmp_path, source, "--gpu", "rtx3090", python=PYTHONS["torch-2.5"])
+    assert outcome.status == 0 and 256 * MIB < outcome.device["peak_allocated"] < 1024 * MIB, outcome
 
 
 def test_estimates_are_called_so(results):
