@@ -88,7 +88,7 @@ void report_usage(void* pointer, std::int64_t change, std::size_t allocated, std
     values::forget(address, -change);
     return recorder()->freed(address);
   }
-  if (!real_allocate) abandon("no_agent", "");
+  if (!real_allocate && shared_header()) abandon("no_agent", "");
   Thread& thread = this_thread();
   thread.refusals = 0;
   const int card = vgpu::card_of(device.index);

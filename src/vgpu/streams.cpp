@@ -99,6 +99,7 @@ VGPU_API int cudaStreamEndCapture(Handle /*stream*/, Handle* graph) {
   return answer(graph, capture().graph);
 }
 VGPU_API int cudaStreamIsCapturing(Handle stream, int* status) { return answer(status, takes_part(stream)); }
+VGPU_API int cuStreamIsCapturing(Handle stream, int* status) { return answer(status, takes_part(stream)); }
 VGPU_API int cudaStreamGetCaptureInfo_v2(Handle stream, int* status, unsigned long long* id, Handle* graph,
                                          Handle** dependencies, std::size_t* dependency_count) {
   return capture_info(stream, status, id, graph, dependencies, dependency_count);

@@ -25,8 +25,10 @@ CHECKS = """
   static_assert(sizeof(cudaDeviceProp{}.field) == sizeof(type));
 #define ATTRIBUTE(attribute, number, value) static_assert(cudaDevAttr##attribute == number);
 #include "vgpu/properties.def"
+#if CUDART_VERSION >= 13000  // older cuDNNs lack the newest names
 #define CONSTANT(name, value) static_assert(CUDNN_##name == value);
 #include "vgpu/cudnn_backend.def"
+#endif
 static_assert(sizeof(cudaDeviceProp) == (CUDART_VERSION < 13000 ? 1032 : 1008));
 static_assert(offsetof(cudaDeviceProp, uuid) == 256 && offsetof(cudaDeviceProp, totalGlobalMem) == 288);
 static_assert(offsetof(cudaPointerAttributes, hostPointer) == 16 && cudaMemoryTypeDevice == 2);
@@ -73,7 +75,8 @@ def test_declarations_match_the_headers(tmp_path, python):
     if python == PYTHON:
         table = (ROOT / "src/vgpu/calls.def").read_text()
         source += "#include <cusolverDn.h>\n#include <cusparse.h>\n"
-        outputs = [(*found, "Handle") for found in re.findall(r"MAKES_HANDLE\((\w+), (\d+)\)", table)]
+        overloaded = "(?!cudaEventCreate,|cudaGraphInstantiate,)"
+        outputs = [(*found, "Handle") for found in re.findall(rf"MAKES_HANDLE\({overloaded}(\w+), (\d+)\)", table)]
         outputs += [(*found, "int") for found in re.findall(r"SOLVER_SCRATCH\((\w+), (\d+)\)", table)]
         outputs += [(*found, "size_t") for found in re.findall(r"SOLVER_SCRATCH_64\((\w+), (\d+)", table)]
         outputs += re.findall(r"ANSWERS\(((?!nvml)\w+), (\d+), (\w+)", table)

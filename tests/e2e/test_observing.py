@@ -36,9 +36,10 @@ def test_the_allocator_model_follows_the_real_allocator(tmp_path):
     assert sum(map(int, re.findall(r"RETRIES (\d+)", outcome.stderr))) > 0, "the card was never full"
 
 
-def test_a_launch_script_may_replace_the_paths(tmp_path):
+@pytest.mark.parametrize("setting", ["PYTHONPATH=.", "LD_PRELOAD=libm.so.6"])
+def test_a_launch_script_may_replace_the_paths(tmp_path, setting):
     script = write_script(tmp_path, "import torch\ntorch.empty(1 << 20, device='cuda')")
-    outcome = reporting(tmp_path, "check", "--", "sh", "-c", f"PYTHONPATH=. LD_PRELOAD=libm.so.6 {PYTHON} {script}")
+    outcome = reporting(tmp_path, "check", "--", "sh", "-c", f"{setting} {PYTHON} {script}")
     assert outcome.status == 0 and outcome.device["peak_allocated"] == 4 << 20, outcome
 
 
