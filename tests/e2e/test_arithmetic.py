@@ -13,7 +13,7 @@ def computed(folder, *command):
 
 
 def test_operators_that_exist_only_for_cuda(tmp_path):
-    output = computed(tmp_path, ROOT / "tests" / "e2e" / "scripts" / "cuda_only.py")
+    output = computed(tmp_path, ROOT / "tests" / "e2e" / "programs" / "cuda_only.py")
     assert "finished" in output, output
     assert "DIFFERS" not in output, output
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from harness import GIB, PYTHON, ROOT, oomless, reporting, write_script
 
-SCRIPTS = ROOT / "tests" / "e2e" / "scripts"
+SCRIPTS = ROOT / "tests" / "e2e" / "programs"
 DRAWN = 120
 
 
