@@ -23,9 +23,9 @@ def computed(folder, words, fixes=None, flags=(), env=None, python=PYTHON):
     plan = () if fixes is None else ("--plan", write_plan(folder, fixes))
     outcome = oomless(
         *("check", "--gpu", "a100-40", "--compute-all", "--show-output", "--steps", 100_000, *flags, *plan),
-        *("--", python, *words),
+        *("--", "env", "OOMLESS_PLAN_EXERCISE=1", python, *words),  # a check clears such variables
         cwd=folder,
-        env={"OOMLESS_PLAN_EXERCISE": "1", **(env or {})},
+        env=env,
     )
     lines = [line.partition("RESULTS ")[2] for line in outcome.stderr.splitlines() if "RESULTS " in line]
     assert lines and outcome.status in (0, 1), outcome
