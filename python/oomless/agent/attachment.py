@@ -62,6 +62,7 @@ def attach() -> None:
     for part in (modules, owners, phases, hollow, compilers, workers, sources, suspects):
         part.install()
     kernels.install_on_host()
+    kernels.watch_extensions()
     if operators.COMPUTE_ALL:
         cpu_forms.run_recurrent_layers_by_cell()
         # TorchScript's fused kernels bypass the dispatcher, and would leave their results unwritten.

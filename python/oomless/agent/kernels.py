@@ -130,6 +130,18 @@ def install_on_device() -> None:
                 _register(name, "CUDA", _DEVICE)
 
 
+def watch_extensions() -> None:
+    load = type(torch.ops).load_library
+
+    @functools.wraps(load)
+    def loading(self: Any, path: Any) -> None:
+        load(self, path)
+        if torch.cuda.is_initialized():
+            install_on_device()
+
+    type(torch.ops).load_library = loading
+
+
 def remove() -> None:
     """Kernels that call Python must not outlive it."""
     for library in _libraries.values():
