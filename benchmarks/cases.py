@@ -54,7 +54,9 @@ def main() -> None:
             flush=True,
         )
         if args.repeat > 1:
-            peaks = {tuple((card["peak_allocated"], card["peak_reserved"]) for card in run.report["devices"]) for run in runs}
+            peaks = {
+                tuple((card["peak_allocated"], card["peak_reserved"]) for card in run.report["devices"]) for run in runs
+            }
             print(f"{args.repeat} runs gave {len(peaks)} distinct set of peaks.")
 
 

@@ -18,7 +18,8 @@ kind, device, steps = sys.argv[1:]
 with torch.device(device):
     model = UNet2DConditionModel(cross_attention_dim=768) if kind == "UNet" else DiTTransformer2DModel()
     optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
-    inputs = [torch.randn(4, 4, 32, 32), torch.ones(4), torch.randn(4, 77, 768) if kind == "UNet" else torch.ones(4).long()]
+    condition = torch.randn(4, 77, 768) if kind == "UNet" else torch.ones(4).long()
+    inputs = [torch.randn(4, 4, 32, 32), torch.ones(4), condition]
 for _ in range(int(steps)):
     model(*inputs).sample.square().mean().backward()
     optimizer.step()
@@ -41,7 +42,9 @@ def scaling() -> None:
     """The shorter traces are the start of the longest, which is as readable as a killed run's."""
     with tempfile.TemporaryDirectory() as folder:
         trace, part = Path(folder) / "long.trace", Path(folder) / "part.trace"
-        report_of("check", "--steps", 10**6, "--trace", trace, "--", sys.executable, "-c", TRAINING, "UNet", "cuda", 330)
+        report_of(
+            "check", "--steps", 10**6, "--trace", trace, "--", sys.executable, "-c", TRAINING, "UNet", "cuda", 330
+        )
         print("| Trace, in SDXL's lengths | `explain`, s | Seconds a length | Host, GiB |\n| --: | --: | --: | --: |")
         for lengths in (1, 3, 10):
             with trace.open("rb") as whole:

@@ -33,7 +33,8 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.optim.optimizer import register_optimizer_step_post_hook
 tracker, steps = MemTracker(), []
 def peak():
-    return max(sizes["Total"] for device, sizes in tracker.get_tracker_snapshot("peak").items() if device.type == "cuda")
+    by_device = tracker.get_tracker_snapshot("peak")
+    return max(sizes["Total"] for device, sizes in by_device.items() if device.type == "cuda")
 def stepped(*_):
     steps.append(1)
     if len(steps) == 2 and "rows.py" not in sys.argv[0]:
@@ -70,7 +71,15 @@ def cell(figure: int | None, run: Measured, truth: int | None) -> str:
 def accelerate_cell(name: str, truth: int) -> str:
     if name not in HUB_NAMES:
         return "no number (not one Hub model)"
-    run = measure(sys.executable, "-m", "accelerate.commands.accelerate_cli", "estimate-memory", HUB_NAMES[name], "--dtypes", "float32")
+    run = measure(
+        sys.executable,
+        "-m",
+        "accelerate.commands.accelerate_cli",
+        "estimate-memory",
+        HUB_NAMES[name],
+        "--dtypes",
+        "float32",
+    )
     sizes = re.findall(r"([\d.]+) ([MG])B", run.output.rpartition("float32")[2])
     return cell(round(float(sizes[-1][0]) * (GIB if sizes[-1][1] == "G" else 2**20)) if sizes else None, run, truth)
 
@@ -85,7 +94,9 @@ def main() -> None:
         name, row = workload["id"], workload["rows"][0]
         if workload["metric"].startswith("max_memory") and (name in args.names or not args.names):
             script, card = [ACCURACY / "rows.py", json.dumps([[name, row["setting"]]])], ["--gpu", row["gpu"]]
-            ours, theirs = (on_virtual_gpu(card, [sys.executable, *wrapper, *script]) for wrapper in ([], ["-c", TRACKED]))
+            ours, theirs = (
+                on_virtual_gpu(card, [sys.executable, *wrapper, *script]) for wrapper in ([], ["-c", TRACKED])
+            )
             cells = cell(*ours, row["bytes"]), cell(*theirs, row["bytes"]), accelerate_cell(name, row["bytes"])
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
     for name, (options, command) in cases(args.imagen_python).items():

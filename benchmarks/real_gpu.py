@@ -58,7 +58,9 @@ def compare(example: str, card: list[str], plan: Path) -> None:
         *measured, step = json.loads(line)
         seconds.append(step)
         pairs = zip((predicted[key] for key in ("peak_allocated", "peak_reserved", "outside_allocator")), measured)
-        print(f"| {example}, {label} | " + " | ".join(f"{ours >> 20} / {real >> 20}" for ours, real in pairs), end=" | ")
+        print(
+            f"| {example}, {label} | " + " | ".join(f"{ours >> 20} / {real >> 20}" for ours, real in pairs), end=" | "
+        )
         if planned:
             verified = report("verify", *planned, "--", sys.executable, *small)
             equal = "bit-identical" if verified["bitwise"] else "equal" if verified["equal"] else "DIFFER"

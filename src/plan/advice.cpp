@@ -22,7 +22,8 @@ std::string largest_parts(const analysis::Device& device) {
   std::ranges::sort(parts, std::greater());
   std::string text;
   for (const auto& [bytes, name] : parts) {
-    if (bytes > device.required / 20) text += fmt::format("{}{} {}", text.empty() ? "" : ", ", name, format_bytes(bytes));
+    if (bytes > device.required / 20)
+      text += fmt::format("{}{} {}", text.empty() ? "" : ", ", name, format_bytes(bytes));
   }
   return text;
 }
@@ -49,10 +50,12 @@ bool mostly_float32(const trace::Trace& trace, const analysis::Device& worst, Ro
 
 std::vector<Advice> changes_to_training(const trace::Trace& trace, const analysis::Device& device) {
   const Bytes per_batch = part(device, Role::activations) + part(device, Role::other);
-  const Bytes per_trained = part(device, Role::gradients) + part(device, Role::optimizer) + part(device, Role::communication);
+  const Bytes per_trained =
+      part(device, Role::gradients) + part(device, Role::optimizer) + part(device, Role::communication);
   const Bytes per_weight = part(device, Role::weights) + per_trained;
   std::vector<Advice> advice{
-      {"halve_batch", "Halve the batch and accumulate twice as long, or halve the pixels or tokens of a sample", per_batch / 2},
+      {"halve_batch", "Halve the batch and accumulate twice as long, or halve the pixels or tokens of a sample",
+       per_batch / 2},
       {"lora", "Train a LoRA or only some of the layers", per_trained}};
   if (mostly_float32(trace, device, Role::activations)) {
     advice.push_back({"autocast", "Compute in 16 bits under torch.autocast", per_batch / 2});
@@ -90,12 +93,14 @@ void explain_failure(const trace::Trace& trace, bool exact_only, Fitting& fittin
   const analysis::Device& device = fitting.planned.worst_device();
   const analysis::Host& host = fitting.planned.host;
   if (host.limit && host.peak > *host.limit) {
-    fitting.obstacle = fmt::format("The host needs {}, and --host-memory is {}.", format_bytes(host.peak), format_bytes(*host.limit));
+    fitting.obstacle =
+        fmt::format("The host needs {}, and --host-memory is {}.", format_bytes(host.peak), format_bytes(*host.limit));
     fitting.advice.push_back({"host_memory", "Give the host more memory, or use fewer ranks or loader workers on it"});
     return;
   }
   if (device.growth) {
-    fitting.obstacle = fmt::format("Memory grows by {} in every step, which no fix can make up for.", format_bytes(device.growth->per_step));
+    fitting.obstacle = fmt::format("Memory grows by {} in every step, which no fix can make up for.",
+                                   format_bytes(device.growth->per_step));
     fitting.advice.push_back({"stop_growth", "Stop keeping tensors from step to step; `oomless check` names the line"});
     return;
   }

@@ -14,7 +14,7 @@ namespace oomless::plan {
 struct Proposal {
   Plan plan;
   std::vector<Fix> by_module;  // the plan's fixes before their targets were joined
-  bool reaches = false;  // if not, this is the smallest that the search found
+  bool reaches = false;        // if not, this is the smallest that the search found
   Bytes required = 0;
   double slowdown = 1;
   double recomputed_flops_ratio = 0;  // to the unplanned steps' operations

@@ -45,9 +45,8 @@ std::string legacy() {
 // The pieces, joined; "whole" if there is no outline.
 std::string outline(const std::string& file) {
   const auto size = static_cast<Bytes>(file.size());
-  const auto pieces = outline_of(size, [&](Bytes offset, Bytes count) {
-    return offset > size ? "" : file.substr(offset, count);
-  });
+  const auto pieces =
+      outline_of(size, [&](Bytes offset, Bytes count) { return offset > size ? "" : file.substr(offset, count); });
   if (!pieces) return "whole";
   std::string joined;
   for (const Piece& piece : *pieces) {

@@ -14,7 +14,8 @@ class RealSnapshot : public testing::TestWithParam<const char*> {};
 
 TEST_P(RealSnapshot, EveryBlockLandsWhereItDid) {
   const char* shared = std::getenv("OOMLESS_SHARED");
-  const std::string file = std::string(shared ? shared : OOMLESS_SOURCE_DIR "/../shared") + "/data/snapshots/" + GetParam() + ".pickle.xz";
+  const std::string file =
+      std::string(shared ? shared : OOMLESS_SOURCE_DIR "/../shared") + "/data/snapshots/" + GetParam() + ".pickle.xz";
   if (!std::filesystem::exists(file)) GTEST_SKIP() << "needs ../shared";
   Input input = Input::open(file);
   const trace::Process process = trace::import_snapshot(input).processes.front();
@@ -37,7 +38,8 @@ TEST_P(RealSnapshot, EveryBlockLandsWhereItDid) {
 }
 
 INSTANTIATE_TEST_SUITE_P(FromAnEmptyAllocator, RealSnapshot,
-                         testing::Values("small_lm_train_fp32_torch26", "opt125m_zeroth_order_torch29", "cross_entropy_bf16_2026"));
+                         testing::Values("small_lm_train_fp32_torch26", "opt125m_zeroth_order_torch29",
+                                         "cross_entropy_bf16_2026"));
 
 }  // namespace
 }  // namespace oomless::allocator

@@ -99,6 +99,7 @@ def _register(name: str, key: str, scope: int) -> None:
     namespace = name.partition("::")[0]
     if namespace not in _libraries:
         _libraries[namespace] = torch._C._dispatch_library("IMPL", namespace, "")
+    extra: tuple[bool, ...]
     if _CAN_REPLACE:
         original = torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, getattr(torch._C.DispatchKey, key))
         kernel, extra = native.kernel(name, original.call_boxed, scope), (True,)
