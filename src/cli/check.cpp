@@ -1,5 +1,3 @@
-#include "cli/check.h"
-
 #include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
@@ -7,6 +5,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "cli/checked_run.h"
+#include "cli/options.h"
 #include "plan/plan.h"
 #include "report/check_report.h"
 #include "report/html.h"
@@ -14,25 +13,18 @@
 namespace oomless::cli {
 namespace {
 
+struct CheckOptions {
+  RunOptions run;
+  OutputOptions output;
+  std::string plan, trace;
+  bool compute_all = false;
+};
+
 std::string next_step(const CheckOptions& options, const analysis::Result& result) {
   if (!result.oom || result.oom->extrapolated) return "";
   return fmt::format("\nNext: oomless fit {}-- {}\n", options.run.as_typed(),
                      printable(shell_words(options.run.command)));
 }
-
-Action declare(CommandLine& line) {
-  const auto options = std::make_shared<CheckOptions>();
-  options->run.declare(line);
-  line.option("--plan", "FILE", options->plan, "Check with this plan applied");
-  line.option("--trace", "FILE", options->trace, "Keep the recording, for `explain` and `diff`");
-  line.flag("--compute-all", options->compute_all, "");
-  options->output.declare(line);
-  return [options] { return check(*options); };
-}
-
-const Registration kRegistration(10, "check", "Say whether a command fits a card, and what it needs", declare);
-
-}  // namespace
 
 int check(const CheckOptions& options) {
   std::vector<std::string> remarks;
@@ -55,5 +47,19 @@ int check(const CheckOptions& options) {
       [&] { return report::check_html(checked.trace, checked.result); });
   return checked.result.fits ? kYes : kNo;
 }
+
+Action declare(CommandLine& line) {
+  const auto options = std::make_shared<CheckOptions>();
+  options->run.declare(line);
+  line.option("--plan", "FILE", options->plan, "Check with this plan applied");
+  line.option("--trace", "FILE", options->trace, "Keep the recording, for `explain` and `diff`");
+  line.flag("--compute-all", options->compute_all, "");
+  options->output.declare(line);
+  return [options] { return check(*options); };
+}
+
+const Registration kRegistration(10, "check", "Say whether a command fits a card, and what it needs", declare);
+
+}  // namespace
 
 }  // namespace oomless::cli

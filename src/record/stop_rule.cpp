@@ -49,10 +49,8 @@ StopRule::Decision StopRule::step_ended(const Step& step) {
 }
 
 StopRule::Decision StopRule::pass_ended(bool novel, bool may_train) {
-  ++passes_;
   passes_without_news_ = novel ? 0 : passes_without_news_ + 1;
   if (settings_.until && !awaited_phase_seen_) return std::nullopt;
-  if (settings_.steps && !may_train && steps_.empty() && passes_ >= settings_.steps) return "--steps was reached";
   const int patience = may_train && steps_.empty() ? kQuietPassesBeforeTraining : kQuietPasses;
   if (passes_without_news_ < patience) return std::nullopt;
   return std::to_string(patience) + " passes without training brought no new peak";

@@ -41,7 +41,7 @@ class StopRule {
   Settings settings_;
   std::vector<Step> steps_;
   int backward_passes_ = 0, backward_passes_in_step_ = 0, last_peak_step_ = 0;
-  int passes_ = 0, passes_without_news_ = 0;
+  int passes_without_news_ = 0;
   bool shapes_vary_ = false, awaited_phase_seen_ = false;
 };
 

@@ -22,7 +22,7 @@ int number_in(const char* variable, int otherwise) {
 // NCCL's buffers grow with the peers that a rank connects to; its kernels are loaded once. docs/accuracy.md gives
 // the published figures behind these.
 std::size_t overhead_of(int size) {
-  constexpr std::size_t kMiB = 1 << 20, kKernels = 128 * kMiB, kPerPeer = 128 * kMiB;
+  constexpr std::size_t kMiB = 1 << 20, kKernels = 128 * kMiB, kPerPeer = 160 * kMiB;
   static std::atomic<bool> loaded{false};
   return (loaded.exchange(true) ? 0 : kKernels) + kPerPeer * std::min(size - 1, 7);
 }

@@ -1,8 +1,6 @@
 oomless_sources(virtual_gpu_sources src/vgpu src/record)
 oomless_injected_library(virtual_gpu driver ${virtual_gpu_sources})
 set_target_properties(virtual_gpu PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1)
-# A developer's build keeps the rest unoptimised; this runs for every operator.
-target_compile_options(virtual_gpu PRIVATE $<$<CONFIG:Dev>:-O1>)
 if(OOMLESS_TESTS)
   target_sources(oomless_tests PRIVATE src/vgpu/convolution.cpp src/vgpu/reduction.cpp src/record/contents.cpp
                                        src/record/stop_rule.cpp)

@@ -91,6 +91,8 @@ VGPU_API int cuGetExportTable() {
   Dl_info caller{};
   ::dladdr(__builtin_return_address(0), &caller);
   const std::string path = caller.dli_fname ? caller.dli_fname : "a library";
+  // NVIDIA's compilers only look for their cache there, and do without.
+  if (path.find("nvrtc") != std::string::npos || path.find("nvJitLink") != std::string::npos) return kNotSupported;
   observer::unsupported("the driver's private interface, which " + path.substr(path.rfind('/') + 1) + " uses");
   return kNotSupported;
 }

@@ -69,6 +69,12 @@ TEST(StopRule, ObeysStepsAndUntil) {
   EXPECT_TRUE(rule.step_ended(alike(2)));
 }
 
+TEST(StopRule, StepsDoesNotCutInferenceShort) {
+  StopRule rule({.steps = 1});
+  EXPECT_FALSE(rule.pass_ended(true, false));
+  EXPECT_FALSE(rule.pass_ended(false, false));
+}
+
 TEST(StopRule, OutlastsASamplerOfAThousandSteps) {
   StopRule rule({});
   int passes = 1;
