@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from harness import check
 from plans import SCRIPTS, computed, fix
 
 CASES = SCRIPTS / "fix_cases.py"
@@ -122,3 +123,14 @@ def test_the_sanitizer_finds_no_race_between_streams(folder):
     fixes = [*plan_for(*names), fix("offload_optimizer")]
     (results,) = computed(folder, [CASES, *names], fixes, env={"TORCH_CUDA_SANITIZER": "1"})
     assert results["offloaded_views"]["hosted state"] > 0
+
+
+def test_the_sanitizer_does_find_a_planted_race(tmp_path):
+    source = """
+        import torch
+        x = torch.ones(1024, device="cuda")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x.mul_(2)
+    """
+    outcome = check(tmp_path, source, env={"TORCH_CUDA_SANITIZER": "1"})
+    assert outcome.status == 3 and "possible data race" in outcome.stderr, outcome
