@@ -1,6 +1,7 @@
 """Prints a digest of every request that the allocator gets in some training steps."""
 
 import hashlib
+import itertools
 
 import torch
 from torch import nn
@@ -33,4 +34,7 @@ for step in range(4):
 events = [
     (event["action"], event["addr"], event["size"]) for event in torch.cuda.memory._snapshot()["device_traces"][0]
 ]
+# Autocast frees its cache in the order of host addresses, and frees with nothing between them commute.
+runs = itertools.groupby(events, lambda event: event[0].startswith("free"))
+events = [event for freeing, run in runs for event in (sorted(run) if freeing else run)]
 print("SEQUENCE", len(events), hashlib.sha1(repr(events).encode()).hexdigest())
