@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import traceback
+from unittest import mock
 
 MODULES = {
     "convolutions": ("conv", "flux", "res2net"),
@@ -16,8 +17,10 @@ MODULES = {
 
 for job in json.loads(sys.argv[1]):
     name, setting = job
-    module = importlib.import_module(next(key for key, prefixes in MODULES.items() if name.startswith(prefixes)))
-    importlib.import_module("torch._dynamo")  # every optimizer imports it, slowly
+    # A library that looks for a GPU while it is imported would make CUDA unusable after the fork.
+    with mock.patch("torch.cuda.is_available", lambda: False):
+        module = importlib.import_module(next(key for key, prefixes in MODULES.items() if name.startswith(prefixes)))
+        importlib.import_module("torch._dynamo")  # every optimizer imports it, slowly
     if os.fork():
         os.wait()
         continue

@@ -36,7 +36,11 @@ std::size_t tensor_core_workspace(const Convolution& convolution) {
   // A 1 x 1 convolution is a matrix product, which reads either layout in place.
   if (is_matrix_product(convolution) && convolution.pass != Convolution::Pass::backward_filter) return 0;
   const bool in_place = channels_last(convolution.input) || channels_last(convolution.output);
-  return staging_bytes(convolution.input, in_place) + staging_bytes(convolution.output, in_place) +
+  // TF32's two-dimensional forward kernels write either layout themselves.
+  const bool direct_output = convolution.pass == Convolution::Pass::forward && convolution.input.item_size == 4 &&
+                             convolution.input.sizes.size() == 4;
+  return staging_bytes(convolution.input, in_place) +
+         (direct_output ? 0 : staging_bytes(convolution.output, in_place)) +
          staging_bytes(convolution.filter, in_place);
 }
 

@@ -26,6 +26,10 @@ TEST(Convolution, TensorCoresStageInputOutputAndWeights) {
   EXPECT_FALSE(engines.back().tensor_cores);
 }
 
+TEST(Convolution, Tf32ForwardStagesNoOutput) {
+  EXPECT_EQ(engines_for(square(256, 256, 4), 89).front().workspace, (std::size_t{2} << 30) + 256 * 256 * 9 * 4);
+}
+
 TEST(Convolution, OtherEnginesNeedNothing) {
   EXPECT_EQ(engines_for(square(256, 256, 4), 75).front().workspace, 0) << "no TF32 before Ampere";
   EXPECT_EQ(engines_for(square(256, 256, 2), 61).front().workspace, 0) << "no tensor cores";
