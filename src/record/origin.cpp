@@ -1,5 +1,6 @@
 #include "record/origin.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -107,7 +108,7 @@ const std::vector<Forward>& table_of(const Object& node, std::uint64_t number) {
 }
 
 std::vector<Forward>& table_for_new_node(std::uint64_t sequence) {
-  static thread_local const bool is_main_thread = ::gettid() == ::getpid();
+  static thread_local const bool is_main_thread = ::syscall(SYS_gettid) == ::getpid();
   Tables& all = tables();
   if (!all.backward_frames.empty()) return all.forwards[1];
   if (!is_main_thread) return all.replica_forwards[vgpu::current_device()];

@@ -70,7 +70,10 @@ class Path {
     text_[size_ = size] = '\0';
     return *this;
   }
-  Path& drop_last_component() { return cut(size_ ? view().rfind('/') : 0); }
+  Path& drop_last_component() {
+    const std::size_t slash = view().rfind('/');
+    return cut(slash == std::string_view::npos ? 0 : slash);
+  }
   bool read_link(const char* link);
 
   [[nodiscard]] std::string_view view() const { return {text_.data(), size_}; }

@@ -43,9 +43,12 @@ REPLACE(int, stat, const char* path, struct stat* status) { return own_fstatat(A
 REPLACE(int, lstat, const char* path, struct stat* status) {
   return own_fstatat(AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW);
 }
-ALSO(fstatat64, fstatat);
-ALSO(stat64, stat);
-ALSO(lstat64, lstat);
+// No aliases: before glibc 2.33 the header has inline functions of the three names above.
+REPLACE(int, fstatat64, int folder, const char* path, struct stat* status, int flags) {
+  return own_fstatat(folder, path, status, flags);
+}
+REPLACE(int, stat64, const char* path, struct stat* status) { return own_stat(path, status); }
+REPLACE(int, lstat64, const char* path, struct stat* status) { return own_lstat(path, status); }
 
 // What programs built for glibc before 2.33 call, as all wheels are.
 REPLACE(int, __xstat, int, const char* path, struct stat* status) { return own_stat(path, status); }
