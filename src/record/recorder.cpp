@@ -287,7 +287,7 @@ StopRule::Decision Recorder::step_ended() {
   StopRule::Decision decision = stop_rule_.step_ended(
       {std::exchange(step_shapes_, 0), peak_, std::exchange(floor_, lasting_), std::exchange(step_in_full_, true)});
   age_backward_blocks();
-  pace_.step_ended(stop_rule_.has_settled() && !stop_rule_.is_last_step());
+  pace_.step_ended(stop_rule_.may_pass_over());
   start_passing_if_due();
   if (stop_rule_.shapes_vary()) note_once("shapes_vary", "");
   if (shared_header() && rank_ <= 0) {

@@ -1,6 +1,7 @@
 #include "record/stop_rule.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "record/growth.h"
 #include "trace/format.h"
@@ -18,7 +19,7 @@ constexpr int kQuietPassesBeforeTraining = 20000;
 
 // The bound has a fixed part, and a part that keeps its cost in proportion to that of a quick check.
 constexpr std::int64_t kLeastWork = 1'000'000, kQuickChecksOfWork = 4;
-constexpr std::int64_t kWorkToRepeat = 8;
+constexpr std::int64_t kWorkToRepeat = 8, kCostlyWork = 100'000;
 // The loop's own Python is not counted, so a step or a pass is charged at least this.
 constexpr std::int64_t kLeastWorkOfAStep = 64, kWorkOfAPass = 8;
 
@@ -41,7 +42,7 @@ StopRule::Decision StopRule::backward_ended() {
 }
 
 std::int64_t StopRule::bound() const {
-  return settings_.work ? settings_.work : kLeastWork + kQuickChecksOfWork * work_to_settle_;
+  return settings_.work ? settings_.work : kLeastWork + kQuickChecksOfWork * work_to_warm_up_;
 }
 
 std::optional<StopRule::Growth> StopRule::growth() const {
@@ -58,12 +59,23 @@ bool StopRule::is_spent() const {
 
 bool StopRule::is_last_step() const { return settled_ && is_spent(); }
 
-bool StopRule::is_warm() const {
-  // An optimizer that steps without backward passes has none to wait for.
-  const int passes = backward_passes_ ? backward_passes_ : steps();
-  if (steps() < kLeastSteps || passes < kLeastBackwardPasses) return false;
-  // The first step builds the optimizer's state, and the second starts with it.
-  return steps() >= kStepsToMeasureGrowth || floors_.back() <= floors_[1];
+// The first step builds the optimizer's state, and the second starts with it.
+bool StopRule::is_level() const {
+  return steps() >= kLeastSteps && (steps() >= kStepsToMeasureGrowth || floors_.back() <= floors_[1]);
+}
+
+bool StopRule::is_warm() const { return is_level() && passes_of_training() >= kLeastBackwardPasses; }
+
+void StopRule::weigh_first_steps() {
+  if (steps() == 1) std::tie(work_at_first_step_, passes_at_first_step_) = std::pair(work_, passes_of_training());
+  if (settled_ || is_costly_and_level_) return;
+  work_to_warm_up_ = work_;
+  const std::int64_t work = work_ - work_at_first_step_;
+  is_costly_and_level_ = looks_ahead() && is_level() && work >= kCostlyWork;
+  if (!is_costly_and_level_) return;
+  // The passes that a quick check would still have run in full.
+  const int left = std::max(kLeastBackwardPasses - passes_of_training(), 0);
+  work_to_warm_up_ += work * left / std::max(passes_of_training() - passes_at_first_step_, 1);
 }
 
 std::optional<std::string> StopRule::why_settled() const {
@@ -102,10 +114,8 @@ StopRule::Decision StopRule::step_ended(const Step& step) {
   }
 
   if (steps() == 1) settled_.reset();  // the passes before training say nothing about it
-  if (!settled_) {
-    settled_ = why_settled();
-    work_to_settle_ = work_;
-  }
+  weigh_first_steps();
+  if (!settled_) settled_ = why_settled();
   // The trace ends with a step in full, at the level that memory has reached.
   return settled_ ? once_settled(step.in_full) : std::nullopt;
 }

@@ -51,8 +51,9 @@ class StopRule {
   [[nodiscard]] bool looks_ahead() const { return !settings_.steps && (!settings_.quick || settings_.until); }
   // The first steps, which build the optimizer's state and show the causes, are over. A quick check ends here.
   [[nodiscard]] bool has_settled() const { return settled_.has_value(); }
+  // Costly steps are passed over before that, as whatever is new in a later one is recorded all the same.
+  [[nodiscard]] bool may_pass_over() const { return (settled_ || is_costly_and_level_) && !is_last_step(); }
   [[nodiscard]] bool repeats_earlier_run() const { return settings_.last_step != 0; }
-  [[nodiscard]] bool is_last_step() const;
   [[nodiscard]] double share_of_work() const { return static_cast<double>(work_) / static_cast<double>(bound()); }
   [[nodiscard]] std::optional<Growth> growth() const;
   [[nodiscard]] bool shapes_vary() const { return shapes_vary_; }
@@ -64,7 +65,11 @@ class StopRule {
   [[nodiscard]] bool is_spent() const;
   [[nodiscard]] bool is_waiting() const { return settings_.until && !awaited_entries_; }
   [[nodiscard]] const std::vector<std::int64_t>& rounds() const { return steps() ? floors_ : pass_floors_; }
+  [[nodiscard]] bool is_last_step() const;
+  [[nodiscard]] int passes_of_training() const { return backward_passes_ ? backward_passes_ : steps(); }
+  [[nodiscard]] bool is_level() const;
   [[nodiscard]] bool is_warm() const;
+  void weigh_first_steps();
   [[nodiscard]] std::optional<std::string> why_settled() const;
   [[nodiscard]] Decision once_settled(bool may_stop_for_work) const;
 
@@ -72,11 +77,12 @@ class StopRule {
   std::vector<std::int64_t> floors_, pass_floors_;
   std::uint64_t usual_shapes_ = 0;
   std::int64_t peak_ = 0, work_ = 0, work_at_step_ = 0, passes_ = 0;
-  std::int64_t work_to_settle_ = 0;
+  std::int64_t work_at_first_step_ = 0, work_to_warm_up_ = 0;
+  int passes_at_first_step_ = 0;
   std::optional<std::string> settled_;  // why a quick check would have stopped by now
   int backward_passes_ = 0, backward_passes_in_step_ = 0, last_peak_step_ = 0;
   int passes_without_news_ = 0, awaited_entries_ = 0;
-  bool shapes_vary_ = false;
+  bool shapes_vary_ = false, is_costly_and_level_ = false;
 };
 
 }  // namespace oomless::record

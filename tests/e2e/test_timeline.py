@@ -95,3 +95,11 @@ def test_cuda_tensors_in_host_memory_cross_the_link(tmp_path):
     timeline = outcome.report["timeline"]
     assert (timeline["uploaded_bytes"], timeline["downloaded_bytes"]) == (36 * MIB, 20 * MIB)
     assert timeline["step_seconds"] == pytest.approx(52 * MIB / 12e9, rel=0.02)
+
+
+def test_activations_of_changing_shapes_pin_little_more_than_the_largest_step_needs(tmp_path):
+    report = reporting(
+        tmp_path, "check", "--gpu", "rtx4060", "--steps", 8, "--", PYTHON, PROGRAMS / "changing_shapes.py"
+    ).report
+    saved = 40 * 8300 * 1024 * 4  # the input of each layer
+    assert saved <= report["host"]["pinned"] < 1.1 * saved and report["timeline"]["races"] == []

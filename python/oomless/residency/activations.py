@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from oomless.residency.host_memory import HostFullError
+from oomless.residency.host_pool import HostPool, Lease
 from oomless.residency.transfers import Copy, Transfers
 from oomless.runtime import storages
 from oomless.runtime.plan import Fix
@@ -22,24 +24,24 @@ from oomless.runtime.writes import Watcher, Writes
 
 
 class Limits(NamedTuple):
+    fix: Fix
     window: int
     min_bytes: int
 
     @staticmethod
     def of(fix: Fix) -> Limits:
-        return Limits(fix.integer("window"), fix.integer("min_bytes"))
+        return Limits(fix, fix.integer("window"), fix.integer("min_bytes"))
 
 
 class _OffloadedStorage(Watcher):
     """Shared by every saved view of it."""
 
-    def __init__(self, owner: Activations, storage: UntypedStorage, window: int) -> None:
-        self._owner, self._window, self._device = owner, window, storage.device
+    def __init__(self, owner: Activations, storage: UntypedStorage, lease: Lease, window: int) -> None:
+        self._owner, self._lease, self._window = owner, lease, window
         self.size: int = storage.nbytes()
         self.is_current = True
         self.previous = owner.latest
-        self._on_host = owner.transfers.pinned(self.size)
-        self.download = owner.transfers.download(storage, self._on_host)
+        self.download = lease.download(storage)
         self._upload: Copy | None = None
         self._on_card: Tensor | None = None
 
@@ -51,7 +53,7 @@ class _OffloadedStorage(Watcher):
 
     def _prefetch(self) -> None:
         if self._upload is None:
-            self._upload = self._owner.transfers.upload(self._on_host, self._device, self.download)
+            self._upload = self._lease.upload(self.download)
 
     def __call__(self) -> Tensor:
         if self._on_card is None:
@@ -71,6 +73,8 @@ class _OffloadedStorage(Watcher):
 class Activations:
     def __init__(self, runtime: Runtime) -> None:
         self.transfers, self._writes = runtime.service(Transfers), runtime.service(Writes)
+        self._events = runtime.events
+        self._pools: dict[torch.device, HostPool] = {}
         self._defaults = Limits.of(Fix.of("offload_activations"))
         self.latest: weakref.ref[_OffloadedStorage] | None = None
         self._downloading: collections.deque[weakref.ref[_OffloadedStorage]] = collections.deque()
@@ -79,7 +83,7 @@ class Activations:
         )
 
     def offload(self, tensor: Tensor, limits: Limits | None = None) -> Saved | None:
-        """None if the tensor is not worth moving."""
+        """None if the tensor is not worth moving, or cannot be moved."""
         limits = limits or self._defaults
         with self.transfers.unseen():
             if not self._is_activation(tensor) or tensor.untyped_storage().nbytes() < limits.min_bytes:
@@ -88,14 +92,28 @@ class Activations:
             key = storage._cdata, storages.version_of(tensor)
             offloaded = self._by_storage.get(key)
             if offloaded is None or not offloaded.is_current:
+                lease = self._lease(storage, limits.fix)
+                if lease is None:
+                    return None
                 self.release(limits.window)
-                offloaded = self._by_storage[key] = _OffloadedStorage(self, storage, limits.window)
+                offloaded = self._by_storage[key] = _OffloadedStorage(self, storage, lease, limits.window)
                 self.latest = weakref.ref(offloaded)
                 self._downloading.append(self.latest)
             saved = Saved(tensor).displace(offloaded)
         self._writes.watch(storage, offloaded)
         saved.watch(self._writes, storage)
         return saved
+
+    def _lease(self, storage: UntypedStorage, fix: Fix) -> Lease | None:
+        if torch.cuda.is_current_stream_capturing():  # the graph would write there long after the lease has ended
+            return None
+        if storage.device not in self._pools:
+            self._pools[storage.device] = HostPool(self.transfers, storage.device)
+        try:
+            return self._pools[storage.device].lease(storage.nbytes())
+        except HostFullError:
+            self._events.gave_way(fix, fix.target, "host_memory")
+            return None
 
     def _is_activation(self, tensor: Tensor) -> bool:
         if not tensor.is_cuda or not storages.is_dense(tensor) or self.transfers.host.holds(tensor):

@@ -78,7 +78,7 @@ class Transfers:
             else:
                 yield
 
-    def _start(self, on_card: Tensor, on_host: Tensor, outbound: bool, after: Copy | None = None) -> Copy:
+    def _start(self, on_card: Tensor, on_host: Tensor, outbound: bool, after: torch.cuda.Event | None) -> Copy:
         card = on_card.get_device()
         if torch._C._cuda_getDevice() != card:
             with torch.cuda.device(card):
@@ -88,7 +88,7 @@ class Transfers:
         owner, side = _current_stream(card), self._streams[card, outbound]
         side.wait_stream(owner)
         if after is not None:
-            side.wait_event(after.done)
+            side.wait_event(after)
         target, source = (on_host, on_card) if outbound else (on_card, on_host)
         torch.cuda.set_stream(side)
         try:
@@ -97,12 +97,13 @@ class Transfers:
             torch.cuda.set_stream(owner)
         return Copy(on_card, owner, side.record_event())
 
-    def download(self, storage: UntypedStorage, on_host: Tensor) -> Copy:
+    def download(self, storage: UntypedStorage, on_host: Tensor, after: torch.cuda.Event | None = None) -> Copy:
+        """`after` ends a copy that read `on_host`, and the script's stream may not have waited for it."""
         with self.unseen():
-            return self._start(storages.bytes_of(storage), on_host, outbound=True)
+            return self._start(storages.bytes_of(storage), on_host, outbound=True, after=after)
 
-    def upload(self, on_host: Tensor, device: torch.device, after: Copy | None = None) -> Copy:
-        """`after` wrote `on_host`, and the script's stream may not have waited for it."""
+    def upload(self, on_host: Tensor, device: torch.device, after: torch.cuda.Event | None = None) -> Copy:
+        """`after` ends a copy that wrote `on_host`, and the script's stream may not have waited for it."""
         with self.unseen():
             return self._start(torch.empty_like(on_host, device=device), on_host, outbound=False, after=after)
 
@@ -116,7 +117,7 @@ class Transfers:
         on_host, device = self.pinned(content.numel()), content.device
         copy = self.download(content.untyped_storage(), on_host)
         copy.finish()
-        return lambda: self.upload(on_host, device, copy).result()
+        return lambda: self.upload(on_host, device, copy.done).result()
 
     def can_move(self, tensor: Tensor) -> bool:
         """Whether the tensor is all of its storage, and no view would be left behind."""

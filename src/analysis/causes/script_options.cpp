@@ -33,6 +33,8 @@ ScriptOptions::ScriptOptions(const trace::Trace& trace, const trace::Process& pr
       optimizer_takes_foreach = std::ranges::count(fields, "foreach") > 0;
     }
   }
+  // A longer name is likelier to be a variant of a feature than the feature itself.
+  std::ranges::stable_sort(options_, {}, [](const auto& option) { return option[0].size(); });
   // Hydra, click and the like are known only by what was typed.
   for (std::size_t at = 0; at < trace.command.size(); ++at) {
     const std::string_view word = trace.command[at];
@@ -57,7 +59,7 @@ std::string ScriptOptions::flag_for(std::initializer_list<std::string_view> name
                                     std::initializer_list<std::string_view> choices) const {
   for (const std::vector<std::string_view>& option : options_) {
     const std::string letters = letters_of(option[0]);
-    const bool negates = letters.starts_with("no") || contains_any(letters, {"disable", "eval"});
+    const bool negates = letters.starts_with("no") || contains_any(letters, {"disable", "eval", "offload"});
     if (negates || !contains_any(letters, names)) continue;
     if (option.size() == 2 && option[1] == "False" && (choices.size() == 0 || contains_any(letters, choices)))
       return std::string(option[0]);

@@ -1,7 +1,6 @@
 #include "plan/search/memory_model.h"
 
 #include <algorithm>
-#include <bit>
 #include <tuple>
 
 namespace oomless::plan {
@@ -179,8 +178,7 @@ void MemoryModel::count_offload(Region& region, const Interval& interval, int si
   const bool hidden = interval.bytes <= region.offload->window;
   (hidden ? region.hidden_bytes : region.bare_bytes) += sign * interval.bytes;
   added_.seconds += region.weight * stall(region);
-  // PyTorch rounds pinned allocations up to a power of two.
-  const auto pinned = static_cast<Bytes>(std::bit_ceil(static_cast<std::uint64_t>(interval.bytes)));
+  const Bytes pinned = interval.bytes + interval.bytes / 32;  // with the gaps of residency/host_pool.py
   offloaded_[profile_.stretch_of(region.repeated_at)] += sign * pinned;
 }
 

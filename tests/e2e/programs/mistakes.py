@@ -87,6 +87,8 @@ def train(model, batch, optimizer=None, steps=STEPS, **options):
 def case_activations(advice, number):
     parser = argparse.ArgumentParser()
     parser.add_argument("--train_batch_size", type=int, default=16)
+    parser.add_argument("--cpu_offload_checkpointing", action="store_true")
+    parser.add_argument("--text_encoder_gradient_checkpointing", action="store_true")
     parser.add_argument("--gradient_checkpointing", action="store_true")
     parser.add_argument("--mixed_precision", choices=["no", "fp16", "bf16"], default="no")
     options = parser.parse_args(number.split() if advice else [])

@@ -55,7 +55,7 @@ def copy_as_rarer_scripts_need():
 
         # It is wanted back before it has left.
         download = service.download(on_card.untyped_storage(), on_host)
-        service.upload(on_host, device, download).result().sum()
+        service.upload(on_host, device, download.done).result().sum()
         download.finish()
 
 

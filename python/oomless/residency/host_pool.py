@@ -1,0 +1,92 @@
+"""Pinned host memory for tensors that come and go with each pass.
+
+PyTorch's allocator would round each up to a power of two, keep the buffers of every shape apart, and take more while
+the host runs ahead of the card. Here tensors lie one after the other in segments, and the streams order their reuse.
+"""
+
+from __future__ import annotations
+
+import threading
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from oomless.residency.host_memory import HostFullError
+from oomless.residency.transfers import Copy, Transfers
+
+_ALIGNMENT, _LARGEST_GROWTH, _POOL_PER_GROWTH = 256, 256 << 20, 16
+
+
+class _Segment:
+    def __init__(self, storage: UntypedStorage, on_host: Tensor) -> None:
+        self.storage, self.on_host = storage, on_host
+        self.size: int = storage.nbytes()
+        self.used = 0
+        self.leases: set[int] = set()
+        self.last_upload: torch.cuda.Event | None = None  # one stream has them all, so it stands for the earlier ones
+
+
+class Lease:
+    """A place in the pool, for as long as this object lives."""
+
+    def __init__(self, transfers: Transfers, segment: _Segment, count: int) -> None:
+        self._transfers, self._segment, self._begin, self._count = transfers, segment, segment.used, count
+        segment.used += _aligned(count)
+        segment.leases.add(id(self))
+
+    def __del__(self) -> None:
+        self._segment.leases.discard(id(self))
+
+    def _bytes(self) -> Tensor:
+        with self._transfers.unseen():
+            return self._segment.on_host.narrow(0, self._begin, self._count)
+
+    def download(self, storage: UntypedStorage) -> Copy:
+        return self._transfers.download(storage, self._bytes(), self._segment.last_upload)
+
+    def upload(self, download: Copy) -> Copy:
+        copy = self._transfers.upload(self._bytes(), self._segment.storage.device, download.done)
+        self._segment.last_upload = copy.done
+        return copy
+
+
+class HostPool:
+    """Of one card."""
+
+    def __init__(self, transfers: Transfers, device: torch.device) -> None:
+        self._transfers, self._device = transfers, device
+        self._segments: list[_Segment] = []
+        self._lock = threading.Lock()
+        self._may_grow = True
+
+    def lease(self, count: int) -> Lease:
+        """Raises HostFullError."""
+        with self._lock:
+            return Lease(self._transfers, self._with_room(count) or self._grow(_aligned(count)), count)
+
+    def _with_room(self, count: int) -> _Segment | None:
+        for segment in self._segments:
+            if not segment.leases:
+                segment.used = 0
+            if segment.used + count <= segment.size:
+                return segment
+        return None
+
+    def _grow(self, count: int) -> _Segment:
+        if not self._may_grow:
+            raise HostFullError
+        host, before = self._transfers.host, len(self._segments)
+        # Those that are empty were made for smaller shapes, which can use the new ones too.
+        self._segments = [segment for segment in self._segments if segment.leases]
+        if len(self._segments) < before:
+            host.sweep()
+        growth = min(sum(segment.size for segment in self._segments) // _POOL_PER_GROWTH, _LARGEST_GROWTH)
+        self._may_grow = False
+        storage = host.allocate(count * max(growth // count, 1), self._device)
+        self._may_grow = True
+        self._segments.append(_Segment(storage, host.on_host(storage)))
+        return self._segments[-1]
+
+
+def _aligned(count: int) -> int:
+    return -(-count // _ALIGNMENT) * _ALIGNMENT
