@@ -131,13 +131,14 @@ CheckedRun check_once(const launch::VirtualRun& run, const std::vector<std::stri
 }
 
 // A script may depend on what a call that was passed over would have done. Only a run of every step can tell.
-CheckedRun check_every_step(launch::VirtualRun run, const std::vector<std::string>& remarks,
-                            const ScriptFailure& failure) {
+// Nothing if that run does not get as far as the failure.
+std::optional<CheckedRun> check_every_step(launch::VirtualRun run, const std::vector<std::string>& remarks,
+                                           int failing_step) {
   run.fast_forward = false;
   run.progress_label += " again, with every step";
   CheckedRun checked = check_once(run, remarks);
   analysis::Coverage& coverage = checked.result.coverage;
-  if (!coverage.complete && coverage.steps < failure.late_step) throw failure;
+  if (!coverage.complete && coverage.steps < failing_step) return std::nullopt;
   coverage.remarks.emplace_back("The script failed when steps were passed over, so every step was run.");
   return checked;
 }
@@ -149,8 +150,12 @@ CheckedRun check_run(const launch::VirtualRun& run, const std::vector<std::strin
   try {
     first = check_once(run, remarks);
   } catch (const ScriptFailure& failure) {
-    if (!failure.late_step) throw;
-    return check_every_step(run, remarks, failure);
+    if (failure.late_step) first = check_every_step(run, remarks, failure.late_step);
+    if (!first) throw;
+    return std::move(*first);
+  }
+  if (const int late_step = first->late_error.empty() ? 0 : step_after_gaps(first->trace)) {
+    if (std::optional<CheckedRun> every_step = check_every_step(run, remarks, late_step)) return std::move(*every_step);
   }
   const analysis::Retakes retakes = analysis::retakes_in(first->trace);
   if (std::ranges::includes(run.full_steps, retakes.steps) && std::ranges::includes(run.full_passes, retakes.passes))

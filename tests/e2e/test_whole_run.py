@@ -115,6 +115,37 @@ def test_a_model_that_changes_by_itself_is_not_passed_over(tmp_path):
     assert outcome.report["coverage"]["steps_passed_over"] > 150
 
 
+@pytest.mark.parametrize(
+    "hold", ["layer.forward = adapter.forward", "layer.forward = lambda x, a=adapter: a.forward(x)"]
+)
+def test_weights_outside_the_model_get_their_gradients(tmp_path, hold):
+    source = f"""
+        import torch
+        from torch import nn
+
+        class Adapter(nn.Module):
+            def __init__(self, layer):
+                super().__init__()
+                self.original, self.low_rank = layer.forward, nn.Sequential(nn.Linear(512, 4), nn.Linear(4, 512))
+
+            def forward(self, x):
+                return self.original(x) + self.low_rank(x)
+
+        model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(3))).cuda().requires_grad_(False)
+        adapters = nn.ModuleList(map(Adapter, model)).cuda()
+        for layer, adapter in zip(model, adapters):
+            {hold}
+        optimizer = torch.optim.Adam(adapters.parameters())
+        for step in range(100):
+            model(torch.randn(1024, 512, device="cuda")).sum().backward()
+            assert all(weight.grad is not None for weight in adapters.parameters())
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    coverage = (outcome := check(tmp_path, source, whole=True)).report["coverage"]
+    assert coverage["complete"] and coverage["steps_passed_over"] > 50, outcome
+
+
 TINY = """
     import torch
     model = torch.nn.Linear(2, 1).cuda()
@@ -134,6 +165,12 @@ def test_a_script_that_needs_its_numbers_gets_every_step(tmp_path, flags):
     coverage = outcome.report["coverage"]
     assert (outcome.status, coverage["steps"], coverage["steps_passed_over"]) == (0, 100, 0), outcome
     assert ("so every step was run" in " ".join(coverage["remarks"])) == (not flags)
+
+
+def test_it_gets_every_step_after_the_card_has_filled_too(tmp_path):
+    source = TINY.replace("import torch", "import torch; torch.empty(3 << 30, dtype=torch.uint8, device='cuda')")
+    coverage = (outcome := check(tmp_path, source, "--memory", "2GiB", whole=True)).report["coverage"]
+    assert (outcome.status, coverage["complete"], coverage["steps_passed_over"]) == (1, True, 0), outcome
 
 
 def test_a_step_is_a_batch_however_it_updates(tmp_path):

@@ -117,18 +117,22 @@ def _autocast_dtype() -> torch.dtype:
     return ask("cuda") if ask else torch.get_autocast_gpu_dtype()
 
 
-def _inputs_reached(results: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[bool]:
-    if not any(item.requires_grad for item in inputs):
-        return [False] * len(inputs)
+def _inputs_reached(model: _Model, results: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[bool] | None:
+    """None if backward also reaches weights that the module does not hold, which a stand-in would leave out."""
     ends = {item.grad_fn for item in inputs}
-    seen, leaves = set(), set()
+    seen: set[object] = set()
+    leaves: dict[int, object] = {}
     pending = [item.grad_fn for item in results]
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            leaves.add(id(getattr(node, "variable", None)))
+            leaf = getattr(node, "variable", None)
+            leaves[id(leaf)] = leaf
             pending += [] if node in ends else [edge for edge, _ in node.next_functions]
+    others = leaves.keys() - map(id, (None, *inputs, *model.tree.weights())) if seen else set()
+    if others and not others.isdisjoint(map(id, gradients.optimized_weights())):
+        return None
     return [item.requires_grad and (item.grad_fn in seen or id(item) in leaves) for item in inputs]
 
 
@@ -169,13 +173,12 @@ def _watch(run: Callable[[], object], module: torch.nn.Module, arguments: outlin
         kept_bytes = native.end_watch(results)
     earlier = model.known.pop(key, None)
     model.refresh(module, look_now=True)
-    if result is None or kept_bytes is None or before != (model.tree.summary(), _traces(arguments)):
+    reached = _inputs_reached(model, results, arguments.tensors)
+    if result is None or kept_bytes is None or reached is None or before != (model.tree.summary(), _traces(arguments)):
         model.misses[torch.is_grad_enabled()] += 1
         return output
     if len(model.known) < _MOST_KNOWN_CALLS:
-        known = model.known[key] = _Known(
-            result, watch, kept_bytes, _generator().get_offset() - offset, _inputs_reached(results, arguments.tensors)
-        )
+        known = model.known[key] = _Known(result, watch, kept_bytes, _generator().get_offset() - offset, reached)
         if earlier is not None:
             known.weights_reached, known.has_hooks = earlier.weights_reached, earlier.has_hooks
         if result.requires_grad and len(_Calls.awaiting_backward) < _MOST_KNOWN_CALLS:

@@ -6,7 +6,7 @@ Allocating thousands of them in each step would cost most of the time, so the la
 from __future__ import annotations
 
 import sys
-from typing import Callable, Iterable
+from typing import Callable, Iterable, Iterator
 
 import torch
 
@@ -38,13 +38,17 @@ def has_hooks(weight: torch.Tensor) -> bool:
     return any(hooks_of(weight, table) for table in _HOOK_TABLES)
 
 
+def optimized_weights() -> Iterator[torch.Tensor]:
+    return (item for optimizer in owners.optimizers for group in optimizer.param_groups for item in group["params"])
+
+
 def _fill() -> None:
     if _Pool.is_filled or native.passing() != native.OVER_STEPS:
         return
     _Pool.is_filled = True
     if _Pool.is_shared:
         return native.release_stand_ins()
-    weights = (item for optimizer in owners.optimizers for group in optimizer.param_groups for item in group["params"])
+    weights = optimized_weights()
     with torch._C.DisableTorchFunction():
         _Pool.gradients = {id(item): item.grad for item in weights if item.is_leaf and item.grad is not None}
         for key, gradient in list(_Pool.gradients.items()) if distributed.have_bucket_views() else ():

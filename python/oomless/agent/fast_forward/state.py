@@ -222,11 +222,21 @@ class _Part:
         return self._look() != self.summary
 
 
+def _modules_under(root: torch.nn.Module) -> list[torch.nn.Module]:
+    """With those that have put their own `forward` in a part's place, as the adapters of many trainers do."""
+    modules, seen = list(root.modules()), set(root.modules())
+    for module in modules:
+        adapter = getattr(vars(module).get("forward"), "__self__", None)
+        if isinstance(adapter, torch.nn.Module) and adapter not in seen:
+            modules += (part for _, part in adapter.named_modules(seen))
+    return modules
+
+
 class Tree:
     """A module with all of its parts, as they are now."""
 
     def __init__(self, root: torch.nn.Module) -> None:
-        modules = list(root.modules())
+        modules = _modules_under(root)
         self.size = len(modules)
         self.kinds = {type(module) for module in modules}
         self.has_foreign_hooks = any(map(_has_foreign_hooks, modules))
