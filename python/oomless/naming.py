@@ -79,6 +79,11 @@ def live_modules() -> Iterator[tuple[Module, Entry]]:
             yield module, entry
 
 
+def entry_if_named(module: Module) -> Entry | None:
+    entry = _entries.get(id(module))
+    return entry if entry is not None and entry.name is not None else None
+
+
 def named(module: Module) -> Entry:
     """The module's entry. Asking for one without a name names every module alive, for good."""
     entry = _entry(module)

@@ -1,7 +1,7 @@
 """What published training scripts do, in small."""
 
 import pytest
-from harness import OLDER_PYTHONS, PYTHON, check, line_of
+from harness import OLDER_PYTHONS, PYTHON, check, line_of, reporting, write_script
 
 
 def test_a_short_step_at_the_end_of_an_epoch_is_no_change_of_shape(tmp_path):
@@ -60,3 +60,22 @@ def test_a_masked_loss_is_a_change_of_shape_only_if_it_is_large(tmp_path, elemen
         optimizer.step()
     """
     assert check(tmp_path, source).report["coverage"]["shapes_vary"] == vary
+
+
+def test_an_encoder_that_visits_the_card_only_to_fill_a_cache_is_offloaded(tmp_path):
+    source = """
+    import torch
+    from torch import nn
+    class Encoder(nn.Sequential): pass
+    encoder, model = Encoder(*(nn.Linear(8192, 8192) for _ in range(12))), nn.Linear(8192, 8)
+    with torch.no_grad():
+        nn.Conv2d(3, 4, 1).cuda()(torch.zeros(1, 3, 8, 8, device="cuda"))
+        cached = encoder.cuda()(torch.zeros(4, 8192, device="cuda"))
+    encoder.cpu()
+    optimizer = torch.optim.SGD(model.cuda().parameters(), 0.1)
+    while True:
+        model(cached).sum().backward()
+        optimizer.step()
+    """
+    outcome = reporting(tmp_path, "fit", "--memory", "2GiB", "--", PYTHON, write_script(tmp_path, source))
+    assert outcome.status == 0 and outcome.report["plan"]["fixes"][0]["target"].startswith("Encoder"), outcome

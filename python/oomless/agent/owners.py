@@ -98,9 +98,11 @@ def tag_everything() -> None:
 
 def _moving(apply: Callable[..., object], module: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
     """Weights that are moved twice, or moved off again, would never be seen otherwise."""
-    _tag_weights(module, None)
+    entry = naming.entry_if_named(module)
+    handle = None if entry is None else _handles.get(entry.number)
+    _tag_weights(module, handle)
     result = apply(module, *args, **kwargs)
-    _tag_weights(module, None)
+    _tag_weights(module, handle)
     return result
 
 

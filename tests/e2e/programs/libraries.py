@@ -1,5 +1,7 @@
 """The libraries that trainers use, on the virtual GPU. docs/support.md lists them."""
 
+import ctypes
+
 import cases
 import torch
 from torch import nn
@@ -17,6 +19,9 @@ def case_pynvml():
     assert (memory.free, memory.total) == torch.cuda.mem_get_info()
     assert pynvml.nvmlDeviceGetComputeRunningProcesses(card)[0].usedGpuMemory == memory.used > held.numel()
     assert pynvml.nvmlDeviceGetName(card) == torch.cuda.get_device_name()
+    fabric = pynvml.c_nvmlGpuFabricInfoV_t()  # PyTorch 2.13 asks before it makes an expandable segment
+    pynvml.nvmlDeviceGetGpuFabricInfoV(card, ctypes.byref(fabric))
+    assert fabric.state == pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED
 
 
 def case_torchvision_operators():
