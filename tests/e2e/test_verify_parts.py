@@ -38,7 +38,10 @@ TRAIN = """
         import time
         Block.forward = lambda self, image, text, positions: self.norm(image) * (time.time_ns() % 1009 + 1)
 
-    net = Net().cuda()
+    net = Net()
+    if "deep" in sys.argv:
+        net.head = nn.Sequential(*(nn.Sequential(nn.Linear(256, 2**14), nn.Linear(2**14, 256)) for _ in range(12)))
+    net.cuda()
     optimizer = torch.optim.Adam(net.parameters())
     warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 100)
     while True:
@@ -75,6 +78,12 @@ def test_each_kind_of_block_is_computed_alone(tmp_path):
     assert parts["Net.blocks.0"]["modules"] == [f"Net.blocks.{index}" for index in range(3)]
     image, text, positions = parts["Net.blocks.0"]["shapes"]
     assert image[2] == 256 and image[1] + text[1] == positions[0] < 2**17
+
+
+def test_a_deep_stack_is_tested_through_one_of_its_blocks(tmp_path):
+    outcome, parts = verified(tmp_path, [{**FIXES[0], "target": "Net.head"}], mode="deep")
+    assert outcome.status == 0 and list(parts) == ["Net.head.0"], outcome
+    assert parts["Net.head.0"]["modules"] == [f"Net.head.{index}" for index in range(12)]
 
 
 @pytest.mark.parametrize("python", OLDER_PYTHONS[-1:] or [PYTHON])

@@ -28,6 +28,7 @@ Call = Callable[..., object]
 
 _FOLDER = os.environ["OOMLESS_VERIFY_PARTS"]
 _MOST_WEIGHTS = int(os.environ["OOMLESS_VERIFY_MOST_WEIGHTS"])
+_MOST_REPEATED_WEIGHTS = 64_000_000  # beyond this, computing one of the like blocks saves minutes
 _PASSES_AFTER_AN_UPDATE = 2  # a GAN has stepped both of its optimizers by then
 _MOST_STEPS = 4  # for a script that gets its gradients without `backward`
 
@@ -51,6 +52,24 @@ def _is_within(name: str, outer: str) -> bool:
 def _suits_any_module(fix: Fix) -> bool:
     """Options that have no default describe the call of one module."""
     return not any(option.get("required") for option in definitions()[fix.id]["options"].values())
+
+
+def _weights_of(module: Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _repeated_weights(module: Module) -> int:
+    """Those of the members of its lists that follow another of their class."""
+    is_list = isinstance(module, (torch.nn.ModuleList, torch.nn.Sequential))
+    seen, weights = set(), 0
+    for child in module.children():
+        weights += _weights_of(child) if is_list and type(child) in seen else _repeated_weights(child)
+        seen.add(type(child))
+    return weights
+
+
+def _is_mostly_repeats(module: Module) -> bool:
+    return _repeated_weights(module) > max(_MOST_REPEATED_WEIGHTS, _weights_of(module) / 2)
 
 
 def _in_backward() -> bool:
@@ -133,13 +152,13 @@ class _Selection:
 
     def _cover(self, name: str, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
         """False leaves it to the module's children."""
-        uses, weights = self._uses_in(name), sum(parameter.numel() for parameter in module.parameters())
+        uses, weights = self._uses_in(name), _weights_of(module)
         own = [self._fixes[use.fix] for use in uses if use.planned == name]
         if not uses or not (own or weights or module._modules):
             return False
         surroundings = Surroundings(module, (args, kwargs))
         may_descend = bool(module._modules) and all(map(_suits_any_module, own))
-        if weights > _MOST_WEIGHTS and may_descend:
+        if may_descend and (weights > _MOST_WEIGHTS or _is_mostly_repeats(module)):
             return False
         fixes = {(self._fixes[use.fix].id, repr(self._fixes[use.fix].values), use.local[len(name) :]) for use in uses}
         classes = frozenset(map(type, module.modules()))
