@@ -137,7 +137,7 @@ TEST_F(ChainPlanning, ARunKeepsOneInput) {
 TEST_F(ChainPlanning, OffloadingAroundRecomputationMovesOnlyItsInputs) {
   for (int block = 0; block < kBlocks; ++block) turn_on("recompute", fmt::format("Net.{}", block));
   turn_on("offload_activations", "Net");
-  EXPECT_EQ(model.host_bytes(), kBlocks * kActivation);
+  EXPECT_EQ(model.host_bytes(), kBlocks * (kActivation + kActivation / 32));  // with the pool's gaps
   EXPECT_LT(peak(), (kLayers + 4) * kActivation);
 }
 
