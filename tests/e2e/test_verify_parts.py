@@ -9,6 +9,8 @@ TRAIN = """
     import sys, torch
     from torch import nn
 
+    IMAGE, TEXT = (2**18, 2**14) if "deep" in sys.argv else (2**26, 2**22)
+
     class Block(nn.Module):
         def __init__(self):
             super().__init__()
@@ -27,7 +29,7 @@ TRAIN = """
 
         def forward(self, image, text):
             for block in self.blocks:
-                image = block(image, text, positions=torch.randn(2**26 + 2**22, 256, device="cuda"))
+                image = block(image, text, positions=torch.randn(IMAGE + TEXT, 256, device="cuda"))
             return self.head(image)
 
     if "faulty" in sys.argv:
@@ -45,7 +47,7 @@ TRAIN = """
     optimizer = torch.optim.Adam(net.parameters())
     warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 100)
     while True:
-        net(torch.randn(1, 2**26, 256, device="cuda"), torch.randn(1, 2**22, 256, device="cuda")).sum().backward()
+        net(torch.randn(1, IMAGE, 256, device="cuda"), torch.randn(1, TEXT, 256, device="cuda")).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 """
