@@ -6,7 +6,7 @@
 
 namespace oomless::verify {
 
-Noise::Noise(const Capture& reference, const Capture& jittered) {
+void Noise::add(const Capture& reference, const Capture& jittered) {
   for (int step = 1; step <= reference.last_step(); ++step) {
     const auto others = jittered.by_name(Kind::gradient, step);
     double global_norm = 0, largest = 0;
@@ -16,15 +16,16 @@ Noise::Noise(const Capture& reference, const Capture& jittered) {
       const auto other = others.find(record.name);
       const double gap = other == others.end() ? kInfinite : distance(values, jittered.values(*other->second));
       if (!std::isfinite(gap)) continue;  // what was not measured excuses nothing
-      distances_[record.name][step] = gap;
+      double& known = distances_[record.name][step];
+      known = std::max(known, gap);
       largest = std::max(largest, gap);
     }
-    step_errors_.push_back(ratio(largest, global_norm));
+    step_errors_[step] = std::max(step_errors_[step], ratio(largest, global_norm));
   }
 }
 
 double Noise::of(const std::string& name, int step) const {
-  constexpr int kNeighbours = 2;  // one sample of a small tensor's noise can be near zero by chance
+  constexpr int kNeighbours = kSamples - 1;
   const auto found = distances_.find(name);
   if (found == distances_.end()) return 0;
   const std::map<int, double>& by_step = found->second;
@@ -36,16 +37,14 @@ double Noise::of(const std::string& name, int step) const {
 }
 
 int Noise::steps_beyond(double error) const {
-  return static_cast<int>(std::ranges::count_if(step_errors_, [&](double seen) { return seen >= error; }));
+  return static_cast<int>(std::ranges::count_if(step_errors_, [&](const auto& seen) { return seen.second >= error; }));
 }
 
-Noises measure_noise(const Captures& reference, const Captures& jittered) {
-  Noises noises;
+Noises measure_noise(const Captures& reference, const Captures& jittered, Noises earlier) {
   for (const auto& [name, capture] : reference) {
-    if (const auto found = jittered.find(name); found != jittered.end())
-      noises.try_emplace(name, capture, found->second);
+    if (const auto found = jittered.find(name); found != jittered.end()) earlier[name].add(capture, found->second);
   }
-  return noises;
+  return earlier;
 }
 
 }  // namespace oomless::verify

@@ -29,7 +29,7 @@ std::string listed(const std::set<std::string>& names) {
   return fmt::format("{}{}.", fmt::join(names.begin(), std::next(names.begin(), static_cast<int>(shown)), ", "), more);
 }
 
-// Makes the runs that measure noise and repeatability only when a difference calls for them, and each once.
+// Makes the runs that measure noise and repeatability only when a difference calls for them.
 class Judge {
  public:
   Judge(Runs& runs, Rules rules, Verification& result)
@@ -54,6 +54,12 @@ class Judge {
     if (in_doubt && comparison.needs_noise && !rules_.noises) {
       rules_.noises = measure_noise(reference_, runs_.jittered(comparison.jitter));
       comparison = compare(reference_, changed, rules_);
+      // A run of one or two steps gives too few samples. Another size of jitter rounds differently.
+      const int steps = std::max(1, static_cast<int>(comparison.steps.size()));
+      for (int runs = 1; runs * steps < Noise::kSamples && !comparison.equal(); ++runs) {
+        rules_.noises = measure_noise(reference_, runs_.jittered(comparison.jitter * (1 + runs / 8.0)), *rules_.noises);
+        comparison = compare(reference_, changed, rules_);
+      }
     }
     leave_out_unstable(comparison);
     return comparison;

@@ -106,6 +106,13 @@ TEST_F(Comparing, ASmallGradientIsMeasuredAgainstItsOwnSizeAndNoise) {
   EXPECT_FALSE(with({{"bias gradient", {1.00001e-8F}}}).needs_noise);
 }
 
+TEST_F(Comparing, TheLargestSampleOfNoiseCounts) {
+  const Captures first = captured(reference), flipped = captured(changed("bias gradient", {-1e-8F}));
+  const Captures quiet = captured(changed("bias gradient", {1.0001e-8F}));
+  const Noises both = measure_noise(first, captured(changed("bias gradient", {3e-9F})), measure_noise(first, quiet));
+  EXPECT_TRUE(compare(first, flipped, {.noises = measure_noise(first, quiet, both)}).equal());
+}
+
 TEST_F(Comparing, ALateOutlierPassesOnlyIfJitterMakesAsMany) {
   add_steps(40);
   Numbers other = changed("20", {3, 4.01F});

@@ -55,7 +55,8 @@ def counts_its_calls(self, x):
 
 def radiance_field(self, image, points):
     x = F.grid_sample(image * self.table[0, 0], points, align_corners=False).permute(0, 2, 3, 1)
-    return (self.linear(x).mean(0).softmax(1)).sum(1)
+    x = self.linear(x).mean(0)
+    return (x.softmax(1) * x).sum(1)
 
 
 def frames_in_the_batch(self, x, context):
