@@ -1,7 +1,7 @@
 """Each fix saves memory, and the planner foresees how much. A fix that did nothing would leave its run too large."""
 
 import pytest
-from harness import PROGRAMS, PYTHON, reporting
+from harness import OLDER_PYTHONS, PROGRAMS, PYTHON, reporting
 from plans import CONTRACT
 
 TWO_RANKS = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2)
@@ -11,6 +11,7 @@ CASES = [
     ("saved_products", "8GiB", {"offload_activations"}),
     ("frozen_weights_that_move_late", "6GiB", {"offload_module"}),
     ("trained_weights", "6GiB", {"offload_module", "offload_optimizer"}),
+    ("gradients_of_casts", "6GiB", {"offload_module", "offload_optimizer"}),
     ("optimizer_temporaries", "7.25GiB", {"group_optimizer"}),
     ("an_average", "5GiB", {"offload_tensors"}),
     ("grown_state", "3.5GiB", {"offload_tensors", "offload_optimizer"}),
@@ -30,8 +31,18 @@ def test_every_fix_has_a_case():
 
 @pytest.mark.parametrize(("name", "memory", "fixes"), CASES, ids=[case[0] for case in CASES])
 def test_the_predicted_peak_is_the_virtual_runs(tmp_path, name, memory, fixes):
+    assert_foreseen(tmp_path, PYTHON, name, memory, fixes)
+
+
+@pytest.mark.parametrize("python", OLDER_PYTHONS)
+@pytest.mark.parametrize("case", [case for case in CASES if True], ids=lambda case: case[0])
+def test_an_older_pytorch_shows_its_casts_to_the_planner(tmp_path, python, case):
+    assert_foreseen(tmp_path, python, *case)
+
+
+def assert_foreseen(tmp_path, python, name, memory, fixes):
     launcher = TWO_RANKS if name == "replicas" else ()
-    command = (PYTHON, *launcher, PROGRAMS / "one_need_each.py", name)
+    command = (python, *launcher, PROGRAMS / "one_need_each.py", name)
     outcome = reporting(tmp_path, "fit", "--gpu", "3090", "--memory", memory, "--steps", 3, "--", *command)
     assert outcome.status == 0 and outcome.report["unplanned_required"] > outcome.device["capacity"], outcome
     plan = outcome.report["plan"]

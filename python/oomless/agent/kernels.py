@@ -17,6 +17,8 @@ from oomless.agent.operators import COMPUTE_ALL, tensors_in
 _DEVICE, _HOST, _ANY = range(3)  # KernelScope in src/record/kernel.h
 # From PyTorch 2.9 a kernel can be replaced and still called. Before that, ours sits on the key above the backends.
 _CAN_REPLACE = hasattr(torch.library, "get_kernel")
+# Its own kernel sits on that key, as a factory's does. Unseen, no cast or its gradient would have a maker.
+_CAST = "aten::_to_copy"
 
 # They compute nothing, and either cannot pass through Python or must keep their tensor's identity.
 _LEFT_ALONE = {
@@ -54,6 +56,7 @@ _seen: set[str] = set()
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _BACKENDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _ONLY_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_ONLY_META = torch._C.DispatchKeySet(torch._C.DispatchKey.Meta)
 _EXPLICIT = ("CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd")
 
 
@@ -96,7 +99,7 @@ def _serving_key(name: str, backend: Any) -> Any:
 
 def _backend_kernel(name: str) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        keys = _ONLY_CPU
+        keys = _ONLY_META if torch._C._meta_in_tls_dispatch_include() else _ONLY_CPU  # as a fake tensor asks
         for tensor in tensors_in([args, *kwargs.values()]):
             keys = keys | torch._C._dispatch_keys(tensor)
         key = _serving_key(name, (keys & _BACKENDS).highestPriorityTypeId())
@@ -114,6 +117,10 @@ def dense_kernel(name: str, on_device: bool) -> Callable[..., Any] | None:
     return functools.partial(_overload(name)._op_dk, key)
 
 
+def _cast(_keys: None, /, *args: object, **kwargs: object) -> object:
+    return _overload(_CAST)._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
 def _register(name: str, key: str, scope: int) -> None:
     namespace = name.partition("::")[0]
     if namespace not in _libraries:
@@ -122,6 +129,8 @@ def _register(name: str, key: str, scope: int) -> None:
     if _CAN_REPLACE:
         original = torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, getattr(torch._C.DispatchKey, key))
         kernel, extra = native.kernel(name, original.call_boxed, scope), (True,)
+    elif name == _CAST:
+        kernel, extra = functools.partial(native.kernel(name, _cast, scope), None), ()
     else:
         kernel, key, extra = native.kernel(name, _backend_kernel(name), _ANY), "BackendSelect", ()
     _libraries[namespace].impl(name, key, kernel, *extra)
@@ -146,7 +155,7 @@ def install_on_device() -> None:
         warnings.simplefilter("ignore")
         for name in new:
             # A factory's BackendSelect kernel picks the device; the operators inside it are seen instead.
-            if _runs_on_cuda(name) and (_CAN_REPLACE or not _has_kernel(name, "BackendSelect")):
+            if _runs_on_cuda(name) and (_CAN_REPLACE or name == _CAST or not _has_kernel(name, "BackendSelect")):
                 _register(name, "CUDA", _DEVICE)
 
 

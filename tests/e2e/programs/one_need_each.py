@@ -44,6 +44,11 @@ def trained_weights():
     train(model, 8, 4096, optimizer=torch.optim.AdamW(model.parameters()))
 
 
+def gradients_of_casts():
+    model = layers(160).cuda()
+    train(model, 8, 4096, optimizer=torch.optim.AdamW(model.parameters()), half=True)
+
+
 def optimizer_temporaries():
     model = layers(24).cuda()
     train(model, 8, 4096, optimizer=torch.optim.AdamW(model.parameters()))
