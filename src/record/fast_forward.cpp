@@ -126,6 +126,12 @@ Object collectives_exchanged(Arguments /*arguments*/) { return Object::number(ex
 
 Object has_settled(Arguments /*arguments*/) { return Object::number(shared_header() && shared_header()->settled); }
 
+Object is_on_card(Arguments arguments) {
+  const PlainTensors plain;
+  const Tensor tensor = read_tensor(arguments[0]);
+  return Object::number(tensor.on_device && recorder()->block_at(tensor.address));
+}
+
 Object times_written(Arguments arguments) {
   const PlainTensors plain;
   const Tensor tensor = read_tensor(arguments[0]);
@@ -244,6 +250,7 @@ std::span<python::MethodDefinition> agent_functions() {
       {"set_collectives", exported<set_collectives>},
       {"collectives_exchanged", exported<collectives_exchanged>},
       {"has_settled", exported<has_settled>},
+      {"is_on_card", exported<is_on_card>},
       {"times_written", exported<times_written>},
       {"retract_validation", exported<retract_validation>},
       {"conclude", exported<conclude_run>},

@@ -111,6 +111,7 @@ void Recorder::withhold(std::int64_t bytes, int graphs) {
 
 std::int64_t Recorder::begin_watch() {
   watched_bytes_ = 0;
+  first_watched_serial_ = serial_;
   return open_watch_ = ++watches_;
 }
 
@@ -126,7 +127,8 @@ std::optional<std::int64_t> Recorder::end_watch(const std::vector<Tensor>& resul
   bool all_own = true;
   for (const Tensor& result : results) {
     Block* block = result.bytes() ? block_at(result.address) : nullptr;
-    if (block && block->watch == open_watch_) own.insert(block);
+    // One that a plan made for the call is not watched, but is the call's all the same.
+    if (block && block->serial >= first_watched_serial_) own.insert(block);
     all_own = all_own && (!result.bytes() || own.contains(block));
   }
   for (Block* block : own) stop_watching(*block);

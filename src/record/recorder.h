@@ -125,7 +125,7 @@ class Recorder {
   std::array<std::int64_t, 2> serials_at_steps_{};
   std::int64_t young_bytes_ = 0, stand_in_bytes_ = 0, withheld_ = 0;
   int withheld_graphs_ = 0;
-  std::int64_t watches_ = 0, open_watch_ = 0, watched_bytes_ = 0;
+  std::int64_t watches_ = 0, open_watch_ = 0, watched_bytes_ = 0, first_watched_serial_ = 0;
   std::map<std::int64_t, int> watched_blocks_;  // how many are alive, by watch
 };
 

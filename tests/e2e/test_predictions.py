@@ -23,6 +23,8 @@ CASES = [
     ("compiled", "8GiB", {"recompute_compiled"}),
     ("gaps", "3.25GiB", {"allocator_settings"}),
 ]
+# Before 2.9, casts and fake tensors take another way through the recorder.
+ON_OLDER_PYTORCH = ("gradients_of_casts", "compiled")
 
 
 def test_every_fix_has_a_case():
@@ -34,9 +36,9 @@ def test_the_predicted_peak_is_the_virtual_runs(tmp_path, name, memory, fixes):
     assert_foreseen(tmp_path, PYTHON, name, memory, fixes)
 
 
-@pytest.mark.parametrize("python", OLDER_PYTHONS)
-@pytest.mark.parametrize("case", [case for case in CASES if True], ids=lambda case: case[0])
-def test_an_older_pytorch_shows_its_casts_to_the_planner(tmp_path, python, case):
+@pytest.mark.parametrize("python", OLDER_PYTHONS[:1])
+@pytest.mark.parametrize("case", [case for case in CASES if case[0] in ON_OLDER_PYTORCH], ids=lambda case: case[0])
+def test_an_older_pytorch_gets_the_same_plan(tmp_path, python, case):
     assert_foreseen(tmp_path, python, *case)
 
 

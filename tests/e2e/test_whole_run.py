@@ -5,7 +5,7 @@ import signal
 import subprocess
 
 import pytest
-from harness import GIB, MIB, OOMLESS, PROGRAMS, PYTHON, check, line_of, reporting, write_script
+from harness import GIB, MIB, OLDER_PYTHONS, OOMLESS, PROGRAMS, PYTHON, check, line_of, reporting, write_script
 from plans import fix, write_plan
 
 
@@ -257,6 +257,47 @@ def test_fit_plans_for_a_late_step(tmp_path):
     assert planned.status == 0 and planned.report["coverage"]["steps_passed_over"] > 900, planned
     assert planned.device["peak_allocated"] == pytest.approx(fitted.device["peak_allocated"], rel=0.01)
     assert planned.device["peak_allocated"] > GIB // 2
+
+
+STREAMED = """
+    import sys, torch
+    from torch import nn
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            print("FORWARD")
+            with torch.autocast("cuda", torch.bfloat16):
+                return super().forward(x).float()
+
+    model = Model(*(nn.Sequential(nn.Linear(4096, 4096), nn.Linear(4096, 4096)) for _ in range(8))).cuda()
+    if "watched" in sys.argv:
+        model.register_forward_hook(lambda *_: None)  # so only its parts are passed over
+        model.append(nn.Linear(4096, 16384, device="cuda"))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(1, 301):
+        loss = model(torch.randn(8, 4096, device="cuda")).mean()
+        if step == 100:
+            loss = loss + torch.ones(1 << 20, device="cuda").mean()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(
+    ("python", "mode"), [(PYTHON, "plain"), (PYTHON, "watched"), *((one, "plain") for one in OLDER_PYTHONS[-1:])]
+)
+def test_a_plan_that_streams_gradients_is_passed_over_at_its_own_need(tmp_path, python, mode):
+    streaming = fix("offload_module", "Model", all_parameters=True, gradients=True)
+    write_plan(tmp_path, [streaming, fix("offload_optimizer"), fix("autocast_cache_off")])
+    words = ("--plan", "plan.json", "--show-output", "--", python, write_script(tmp_path, STREAMED), mode)
+    first, whole = reporting(tmp_path, "check", "--steps", 3, *words), reporting(tmp_path, "check", *words, whole=True)
+    assert whole.status == 0 and whole.report["coverage"]["complete"], whole
+    assert whole.device["peak_allocated"] == pytest.approx(first.device["peak_allocated"], abs=8 * MIB)
+    assert whole.report["host"]["pinned"] == first.report["host"]["pinned"]
+    assert whole.report["coverage"]["steps_passed_over"] > 250
+    assert mode == "watched" or whole.stderr.count("FORWARD") < 60
 
 
 @pytest.mark.parametrize(

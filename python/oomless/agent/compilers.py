@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+from types import ModuleType
 from typing import Any, Callable
 
 import torch
@@ -47,6 +49,11 @@ def _watch_triton(jit: Any) -> None:
         jit.JITFunction.run = _spoiling(jit.JITFunction.run, floats)
 
 
+def _lend_driver(build: ModuleType) -> None:
+    """Triton 2.1 asks `ldconfig` alone. Later ones read this variable."""
+    vars(build)["libcuda_dirs"] = lambda: [os.environ["TRITON_LIBCUDA_PATH"]]
+
+
 def _watch_graph_replays() -> None:
     replay = torch.cuda.CUDAGraph.replay
 
@@ -64,4 +71,5 @@ def install() -> None:
     when_imported("torch._inductor.runtime.triton_heuristics", _watch_inductor)
     when_imported("torch._inductor.triton_heuristics", _watch_inductor)
     when_imported("triton.runtime.jit", _watch_triton)
+    when_imported("triton.common.build", _lend_driver)
     _watch_graph_replays()

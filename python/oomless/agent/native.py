@@ -56,6 +56,8 @@ exiting: Callable[[], None] = _functions["exiting"]
 retract_validation: Callable[[], None] = _functions["retract_validation"]
 # How often the script's operators have written to the tensor's memory.
 times_written: Callable[[object], int] = _functions["times_written"]
+# False for a CUDA tensor that a plan keeps in host memory.
+is_on_card: Callable[[object], int] = _functions["is_on_card"]
 steps_ended: Callable[[], int] = _functions["steps_ended"]
 # Whether the run goes on after its steps are alike, whether it has got so far, and whether it may pass over steps.
 looks_ahead: Callable[[], int] = _functions["looks_ahead"]

@@ -179,4 +179,21 @@ def case_nvidia_smi():
     assert subprocess.run(["nvidia-smi", "-i", "2"], capture_output=True).returncode == 6
 
 
+def case_torch_compile():
+    def work(x):
+        return (x.sin() * 2 + x.cos()).relu() * x
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return work(x)
+
+    x = torch.randn(4096, 4096, device="cuda")  # 64 MiB
+    compiled = torch.compile(nn.Sequential(Model()), fullgraph=True)
+    compiled(x)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    compiled(x)
+    assert torch.cuda.max_memory_allocated() - before == 64 * MIB  # fused: the result alone
+
+
 cases.run(globals())

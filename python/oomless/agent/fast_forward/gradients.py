@@ -5,10 +5,12 @@ Allocating thousands of them in each step would cost most of the time, so the la
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Callable, Iterable, Iterator
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from oomless.agent import native, owners, phases
 from oomless.agent.fast_forward import distributed
@@ -22,6 +24,8 @@ class _Pool:
     gradients: dict[int, torch.Tensor] = {}  # by the id of the weight
     # Views of DDP's buckets are made anew. To a plan, one that is held here would look like one that the script keeps.
     in_buckets: dict[int, tuple[torch.UntypedStorage, storages.Geometry]] = {}
+    # Where a plan keeps gradients in host memory. On the card, their stand-ins would undo the plan.
+    homes: dict[int, tuple[StorageWeakRef, storages.Geometry]] = {}
     is_filled = False
     is_shared = False  # the script keeps gradients, so each must be a new one
 
@@ -42,13 +46,35 @@ def optimized_weights() -> Iterator[torch.Tensor]:
     return (item for optimizer in owners.optimizers for group in optimizer.param_groups for item in group["params"])
 
 
+def _note_homes() -> None:
+    if native.passing():
+        return
+    with torch._C.DisableTorchFunction():
+        for weight in optimized_weights():
+            gradient = weight.grad if weight.is_leaf else None
+            if gradient is None or not (gradient.is_cuda and storages.is_dense(gradient)):
+                continue
+            if native.is_on_card(gradient):
+                _Pool.homes.pop(id(weight), None)
+            else:
+                _Pool.homes[id(weight)] = StorageWeakRef(gradient.untyped_storage()), storages.geometry(gradient)
+
+
+def _at_home(weight: torch.Tensor) -> torch.Tensor | None:
+    reference, place = _Pool.homes.get(id(weight), (None, None))
+    if reference is None or place is None or place[:2] != (weight.dtype, weight.shape):
+        return None
+    storage = torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+    return None if storage is None else storages.view_of(storage, place)
+
+
 def _fill() -> None:
     if _Pool.is_filled or native.passing() != native.OVER_STEPS:
         return
     _Pool.is_filled = True
     if _Pool.is_shared:
         return native.release_stand_ins()
-    weights = optimized_weights()
+    weights = (item for item in optimized_weights() if id(item) not in _Pool.homes)
     with torch._C.DisableTorchFunction():
         _Pool.gradients = {id(item): item.grad for item in weights if item.is_leaf and item.grad is not None}
         for key, gradient in list(_Pool.gradients.items()) if distributed.have_bucket_views() else ():
@@ -74,7 +100,9 @@ def _script_keeps(weight: torch.Tensor) -> bool:
 def _new_gradient(weight: torch.Tensor) -> torch.Tensor:
     native.standing_in(True)
     try:
-        gradient = torch.empty_like(weight, requires_grad=False)
+        gradient = _at_home(weight)
+        if gradient is None:
+            gradient = torch.empty_like(weight, requires_grad=False)
     finally:
         native.standing_in(False)
     native.add_work(1)
@@ -106,3 +134,5 @@ def hand_out(weights: list[torch.Tensor], hooked: Iterable[torch.Tensor]) -> Non
 
 def install() -> None:
     phases.on_step_end.append(_fill)
+    if os.environ.get("OOMLESS_PLAN"):
+        phases.on_backward_end.append(_note_homes)
