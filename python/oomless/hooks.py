@@ -20,8 +20,8 @@ from torch.optim import Optimizer
 # hook(call, *args, **kwargs), where call(*args, **kwargs) runs the hooks further in and then PyTorch's own code.
 Hook = Callable[..., object]
 
-# True while torch.compile traces the caller.
-is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", lambda: False)
+# True while torch.compile traces the caller. It has had a public name since PyTorch 2.3.
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
 
 
 class Order(enum.IntEnum):

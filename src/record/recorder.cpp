@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <iterator>
 #include <sstream>
@@ -57,6 +58,15 @@ Role role_in(Phase phase, const Origin& origin) {
   return computing ? Role::activations : Role::other;
 }
 
+// A process may fork in the middle of a call. The child is still inside it, but its part of the trace has none of it.
+void forget_ids_of_parent() {
+  Thread& thread = this_thread();
+  std::ranges::fill(thread.calls, OpenCall{});
+  thread.origin = {};
+  thread.last_op = kNone;
+  thread.saved_for_next_op.clear();
+}
+
 [[noreturn]] void wait_for_the_end() {
   for (;;) ::pause();
 }
@@ -70,6 +80,7 @@ LockedRecorder recorder() {
                      [] {
                        current = new Recorder;
                        ++generation;
+                       forget_ids_of_parent();
                        mutex.unlock();
                      });
     return true;

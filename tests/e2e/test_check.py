@@ -167,6 +167,25 @@ def test_host_memory_counts_weights_that_were_never_written(tmp_path):
     assert 4 * GIB < host["peak"] < 6 * GIB and host["pinned"] == 256 * MIB and host["loader_workers"] > 32 * MIB
 
 
+def test_workers_may_be_forked_in_the_middle_of_a_call(tmp_path):
+    source = """
+        import importlib, os, torch
+
+        class Bank(torch.nn.Module):
+            def forward(self, x):
+                if not os.fork():
+                    torch.nn.ReLU()(torch.ones(4))
+                    importlib.import_module("torch._inductor.runtime.triton_heuristics")  # as compilers' workers do
+                    os._exit(0)
+                assert os.wait()[1] == 0
+                return x + torch.ones(1 << 28, device="cuda")
+
+        torch.nn.Sequential(Bank())(torch.ones(1, device="cuda"))
+    """
+    outcome = check(tmp_path, source)
+    assert outcome.status == 0 and outcome.device["peak_allocated"] == 2 * GIB + 512
+
+
 def test_a_killed_script_leaves_a_readable_trace(tmp_path):
     source = "import os, torch\nx = torch.empty(1 << 28, device='cuda')\nos.kill(os.getpid(), 9)"
     outcome = check(tmp_path, source, "--trace", "killed.trace")
