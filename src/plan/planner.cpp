@@ -151,7 +151,7 @@ void Planner::State::start_search() {
       choice.effects.emplace_back(&track.model, track.model.add(candidate.effect));
     }
   }
-  search.emplace(std::move(models), std::move(choices), unplanned.seconds);
+  search.emplace(std::move(models), std::move(choices), unplanned);
 }
 
 // Greed would fill the host with what could go to disk, and leave no room for what could not.

@@ -103,7 +103,7 @@ class ChainPlanning : public testing::Test {
   }
   Bytes peak() { return std::ranges::max(model.profile().stretch_peaks()); }
   Search solved(Bytes activations, std::optional<Bytes> host) {
-    Search search({&model}, choices, survey.step_work().seconds);
+    Search search({&model}, choices, survey.step_work());
     search.solve({activations * kActivation, host});
     return search;
   }

@@ -23,6 +23,9 @@ constexpr std::size_t kMembersJudged = 3;
 constexpr int kMostRounds = 12;
 // In blocks and operators that the memory models go through: a few seconds.
 constexpr std::size_t kMostEffortToImprove = 40'000'000;
+// Arithmetic is a share of the unplanned run's. docs/results.md has the error of estimated slowdowns.
+constexpr double kPriceOfArithmetic = 0.3;
+constexpr double kArithmeticWorthSparing = 0.1, kDoubtPerArithmetic = 2, kErrorOfEstimates = 0.04;
 
 }  // namespace
 
@@ -32,8 +35,8 @@ std::string without_digits(std::string_view name) {
   return result;
 }
 
-Search::Search(std::vector<MemoryModel*> models, std::vector<Choice> choices, double step_seconds)
-    : models_(std::move(models)), choices_(std::move(choices)), on_(choices_.size()), step_seconds_(step_seconds) {
+Search::Search(std::vector<MemoryModel*> models, std::vector<Choice> choices, Work step)
+    : models_(std::move(models)), choices_(std::move(choices)), on_(choices_.size()), step_(step) {
   std::map<std::string, std::size_t> numbers, family_numbers;
   for (const Choice& choice : choices_) {
     const Candidate& candidate = *choice.candidate;
@@ -90,11 +93,13 @@ void Search::ban(std::size_t choice) {
   choices_[choice].banned = true;
 }
 
+double Search::arithmetic() const { return added().flops / std::max(step_.flops, 1.0); }
+
 double Search::cost() const {
   const double rounding = rounding_on_ == 0 ? 0 : kPriceOfRounding;
-  return added().seconds / step_seconds_ + kPricePerFix * static_cast<double>(count_on_) +
-         kPricePerFamily * static_cast<double>(families_on_) + rounding +
-         kPricePerRoundingFix * static_cast<double>(rounding_on_) +
+  return added().seconds / step_.seconds + price_of_arithmetic_ * arithmetic() +
+         kPricePerFix * static_cast<double>(count_on_) + kPricePerFamily * static_cast<double>(families_on_) +
+         rounding + kPricePerRoundingFix * static_cast<double>(rounding_on_) +
          kPricePerHostGiB * static_cast<double>(host_bytes()) / kGiB;
 }
 
@@ -284,7 +289,7 @@ void Search::start_over(const std::vector<bool>& start) {
   restore(best);
 }
 
-void Search::solve(const Limits& limits) {
+void Search::minimise_cost(const Limits& limits) {
   limits_ = limits;
   if (!is_within_host()) restore(std::vector<bool>(choices_.size()));
   // This one frees nothing by itself, but lets recomputation and offloading free more.
@@ -311,6 +316,23 @@ void Search::solve(const Limits& limits) {
   start_over(start);
   leave_the_dearest();
   improve();
+}
+
+// Greed ends elsewhere when arithmetic has a price of its own, at times with a quicker plan. Arithmetic is counted and
+// time only estimated, so a plan with less of it also wins where the estimates cannot tell the two apart.
+void Search::solve(const Limits& limits) {
+  minimise_cost(limits);
+  if (peak() > limits.allocated || arithmetic() < kArithmeticWorthSparing) return;
+  const std::vector<bool> first = on_;
+  const double first_cost = cost(), first_arithmetic = arithmetic();
+  restore(std::vector<bool>(choices_.size()));
+  price_of_arithmetic_ = kPriceOfArithmetic;
+  minimise_cost(limits);
+  price_of_arithmetic_ = 0;
+  const double spared = first_arithmetic - arithmetic();
+  const double doubt = std::clamp(kDoubtPerArithmetic * spared, 0.0, kErrorOfEstimates * (1 + first_cost));
+  if (peak() > limits.allocated || cost() >= first_cost + doubt) restore(first);
+  limits_ = limits;
 }
 
 std::vector<std::size_t> Search::chosen() const {

@@ -26,8 +26,8 @@ std::string without_digits(std::string_view name);
 
 class Search {
  public:
-  // `step_seconds` is the unplanned time of all the models.
-  Search(std::vector<MemoryModel*> models, std::vector<Choice> choices, double step_seconds);
+  // `step` is the unplanned work of all the models.
+  Search(std::vector<MemoryModel*> models, std::vector<Choice> choices, Work step);
 
   // Continues from the present set. If the budget is out of reach, ends with a set that comes as near as any found.
   void solve(const Limits& limits);
@@ -59,6 +59,7 @@ class Search {
   // Switches off its rivals, and returns them.
   std::vector<std::size_t> take(std::size_t choice);
   void restore(const std::vector<bool>& state);
+  [[nodiscard]] double arithmetic() const;
   [[nodiscard]] double cost() const;
   [[nodiscard]] double excess() const;
   [[nodiscard]] bool is_within_host() const;
@@ -71,6 +72,7 @@ class Search {
   std::vector<Priced> chosen_families();
   bool try_without(const std::vector<std::size_t>& choices);
   void prune();
+  void minimise_cost(const Limits& limits);
   void improve();
   void leave_the_dearest();
   void start_over(const std::vector<bool>& start);
@@ -84,10 +86,10 @@ class Search {
   std::vector<std::vector<std::size_t>> keys_;        // by choice
   std::vector<std::optional<std::size_t>> claimant_;  // by key
   std::vector<bool> on_;
-  double step_seconds_;
+  Work step_;
   std::size_t count_on_ = 0, families_on_ = 0, rounding_on_ = 0;
   Limits limits_;
-  double present_excess_ = 0;
+  double present_excess_ = 0, price_of_arithmetic_ = 0;
 };
 
 }  // namespace oomless::plan
