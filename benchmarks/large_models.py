@@ -35,7 +35,7 @@ RECIPES = {
     "flux_full": Recipe("The same, training all 12 B weights with AdamW", 112),
     "sdxl_full": Recipe(f"{SDXL}: float32, autocast, AdamW, 4 batches a step, clipping; on an RTX 4060", 48, 4, False),
     "sdxl_full_ema": Recipe("The same with diffusers' `EMAModel`", 60, 4, False, True),
-    "sdxl_full_disk": Recipe("", 28, 4, False, has_disk=True),
+    "sdxl_full_disk": Recipe("sdxl_full with `--disk` and 28 GiB of host memory", 28, 4, False, has_disk=True),
 }
 
 
@@ -59,7 +59,7 @@ def fit(name: str, options: list[object], command: list[object], folder: Path) -
     recipe, plan, trace = RECIPES.get(name), folder / f"{name}.json", folder / f"{name}.trace"
     words = [*options, *(["--host-memory", recipe.host_gib * GIB] if recipe else []), "--", *command]
     check = verdict_of("check", "--quick", "--trace", trace, *words)
-    if recipe and recipe.about:
+    if recipe:
         save_workload(name, check.worst(), recipe.about)
     disk = ["--disk", Path.home()] if recipe and recipe.has_disk else []
     fitted = verdict_of("fit", "--quick", "-o", plan, *disk, *words)
