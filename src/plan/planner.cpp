@@ -243,9 +243,8 @@ Proposal Planner::propose(Bytes capacity) {
   proposal.reaches = needed <= room;
   proposal.required = needed + state.outside;
   proposal.peak_allocated = search.peak();
-  const Work added = search.added();
-  proposal.slowdown = 1 + std::max(added.seconds, 0.0) / state.unplanned.seconds;
-  proposal.recomputed_flops_ratio = std::max(added.flops, 0.0) / std::max(state.unplanned.flops, 1.0);
+  proposal.slowdown = 1 + std::max(search.added().seconds, 0.0) / state.unplanned.seconds;
+  proposal.recomputed_flops_ratio = std::max(search.arithmetic(), 0.0);
   proposal.host_bytes = search.host_bytes() * state.ranks;
   return proposal;
 }

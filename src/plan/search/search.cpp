@@ -332,7 +332,6 @@ void Search::solve(const Limits& limits) {
   const double spared = first_arithmetic - arithmetic();
   const double doubt = std::clamp(kDoubtPerArithmetic * spared, 0.0, kErrorOfEstimates * (1 + first_cost));
   if (peak() > limits.allocated || cost() >= first_cost + doubt) restore(first);
-  limits_ = limits;
 }
 
 std::vector<std::size_t> Search::chosen() const {

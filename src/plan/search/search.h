@@ -39,6 +39,8 @@ class Search {
   [[nodiscard]] Bytes peak() const;
   [[nodiscard]] Bytes host_bytes() const;
   [[nodiscard]] Work added() const;
+  // What is added, as a share of the unplanned arithmetic.
+  [[nodiscard]] double arithmetic() const;
   // The most that the peak of any phase would rise without them.
   Bytes saving(const std::vector<std::size_t>& choices);
 
@@ -59,7 +61,6 @@ class Search {
   // Switches off its rivals, and returns them.
   std::vector<std::size_t> take(std::size_t choice);
   void restore(const std::vector<bool>& state);
-  [[nodiscard]] double arithmetic() const;
   [[nodiscard]] double cost() const;
   [[nodiscard]] double excess() const;
   [[nodiscard]] bool is_within_host() const;
