@@ -1,8 +1,8 @@
 """Each fix saves memory, and the planner foresees how much. A fix that did nothing would leave its run too large."""
 
 import pytest
-from harness import OLDER_PYTHONS, PROGRAMS, PYTHON, reporting
-from plans import CONTRACT
+from harness import OLDER_PYTHONS, PROGRAMS, PYTHON, oomless, reporting, write_script
+from plans import CONTRACT, fix, write_plan
 
 TWO_RANKS = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2)
 # The script, the card's size, and the fixes that its plan must have.
@@ -40,6 +40,32 @@ def test_the_predicted_peak_is_the_virtual_runs(tmp_path, name, memory, fixes):
 @pytest.mark.parametrize("case", [case for case in CASES if case[0] in ON_OLDER_PYTORCH], ids=lambda case: case[0])
 def test_an_older_pytorch_gets_the_same_plan(tmp_path, python, case):
     assert_foreseen(tmp_path, python, *case)
+
+
+@pytest.mark.parametrize("python", [PYTHON, *OLDER_PYTHONS[:1]])
+def test_the_compiler_keeps_the_same_tensors_every_time(tmp_path, python):
+    source = """
+        import torch
+        from torch import nn
+        from torch._dynamo.backends.common import aot_autograd
+        from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+        graphs = set()
+
+        def keep(graph, _):
+            graphs.add(graph.code)
+            return graph
+
+        backend = aot_autograd(fw_compiler=keep, partition_fn=min_cut_rematerialization_partition)
+        model = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8))))
+        for _ in range(6):
+            torch._dynamo.reset()
+            torch.compile(model, backend=backend)(torch.ones(512, 8))
+        print("graphs", len(graphs))
+    """
+    plan = write_plan(tmp_path, [fix("recompute_compiled", budget=0.5) | {"class": "rounding"}])
+    outcome = oomless("run", "--plan", plan, "--", python, write_script(tmp_path, source), cwd=tmp_path)
+    assert outcome.status == 0 and outcome.stdout == "graphs 1\n", outcome
 
 
 def assert_foreseen(tmp_path, python, name, memory, fixes):

@@ -8,9 +8,24 @@ from __future__ import annotations
 
 import functools
 from types import ModuleType
+from typing import TYPE_CHECKING, Callable, Iterable
 
 from oomless.runtime.plan import Fix
 from oomless.runtime.runtime import Runtime
+
+if TYPE_CHECKING:
+    from torch.fx import Graph, Node
+
+    Cut = tuple[list[Node], Iterable[Node]]  # what is saved, and what the budget may give up
+
+
+def _latest_first(solve: Callable[..., Cut], graph: Graph, *args: object, **kwargs: object) -> Cut:
+    """Older PyTorch breaks ties between equal tensors by their addresses, so a run could need more than its trial.
+
+    Late tensors are the ones to keep, as backward frees them before it recomputes the others.
+    """
+    saved, banned = solve(graph, *args, **kwargs)
+    return saved, [node for node in reversed(graph.nodes) if node in banned] if type(banned) is set else banned
 
 
 def install(runtime: Runtime, fix: Fix) -> None:
@@ -22,5 +37,10 @@ def install(runtime: Runtime, fix: Fix) -> None:
         set_budget(min(before, float(fix.number("budget"))))
         runtime.on_close(functools.partial(set_budget, before))
 
+    def settle_ties(partitioners: ModuleType) -> None:
+        if hasattr(partitioners, "solve_min_cut"):
+            runtime.around(partitioners, "solve_min_cut", _latest_first)
+
     runtime.when_imported("torch._functorch.config", configure)
+    runtime.when_imported("torch._functorch.partitioners", settle_ties)
     runtime.when_imported("torch._inductor.compile_fx", lambda _: runtime.events.acted(fix, fix.target))
