@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(oomless VERSION 0.1.0 LANGUAGES CXX)
 
 option(OOMLESS_TESTS "Build the C++ tests" OFF)
+option(OOMLESS_UNITY "Compile each folder as one unit" ON)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -15,7 +16,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 include(cmake/dependencies.cmake)
 include(cmake/embed.cmake)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
-include_directories(src)
+include_directories(src ${CMAKE_BINARY_DIR}/generated)
 set(OOMLESS_STANDARD_HEADERS <algorithm> <array> <functional> <map> <mutex> <optional> <set> <string> <unordered_map>
                              <vector>)
 
@@ -40,6 +41,24 @@ function(oomless_sources variable)
   set(${variable} ${found} PARENT_SCOPE)
 endfunction()
 
+# Compiles each folder's sources as one unit, as they instantiate the same templates. Private names must therefore differ
+# within a folder's namespace.
+function(oomless_unite target)
+  if(OOMLESS_UNITY)
+    get_target_property(sources ${target} SOURCES)
+    list(FILTER sources INCLUDE REGEX "\\.cpp$")
+    foreach(source ${sources})
+      get_filename_component(path ${source} ABSOLUTE)
+      get_filename_component(folder ${path} DIRECTORY)
+      file(RELATIVE_PATH folder ${CMAKE_SOURCE_DIR} ${folder})
+      string(MAKE_C_IDENTIFIER ${folder} group)
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+    endforeach()
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+    target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  endif()
+endfunction()
+
 # A library that is loaded into the user's processes. It carries its own C++ runtime, hidden, because the
 # user's environment may need a newer one than the system's.
 function(oomless_injected_library target folder)
@@ -51,26 +70,33 @@ function(oomless_injected_library target folder)
   install(TARGETS ${target} LIBRARY DESTINATION ${OOMLESS_INSTALL_PARTS}/${folder})
 endfunction()
 
-oomless_sources(core_sources src/base src/trace src/allocator src/analysis src/plan src/verify src/oomlog
-                src/report src/launch src/hub src/local src/selftest)
-list(FILTER core_sources EXCLUDE REGEX "/preload/")
-add_library(oomless_core STATIC ${core_sources})
-target_link_libraries(oomless_core PUBLIC oomless_fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
-target_compile_definitions(oomless_core PUBLIC OOMLESS_VERSION="${PROJECT_VERSION}")
-target_precompile_headers(oomless_core PRIVATE ${OOMLESS_STANDARD_HEADERS} <filesystem> <fmt/format.h> <fmt/ranges.h>
-                                               <nlohmann/json.hpp>)
+# Little of a run's time passes in the cold sources. -Og compiles a third quicker, and can use the precompiled header.
+oomless_sources(hot_sources src/base src/trace src/allocator src/analysis src/plan/fixes src/plan/search
+                src/plan/slicing src/timeline src/verify src/oomlog)
+oomless_sources(cold_sources src/analysis/causes src/hub src/launch src/local src/plan src/report src/selftest)
+list(FILTER cold_sources EXCLUDE REGEX "/(preload|plan/fixes|plan/search|plan/slicing)/")
+list(REMOVE_ITEM hot_sources ${cold_sources})
+add_library(oomless_hot OBJECT ${hot_sources})
+add_library(oomless_cold OBJECT ${cold_sources})
+add_library(oomless_core STATIC $<TARGET_OBJECTS:oomless_hot> $<TARGET_OBJECTS:oomless_cold>)
+foreach(target oomless_core oomless_hot oomless_cold)
+  target_link_libraries(${target} PUBLIC oomless_fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS}
+                                  PRIVATE oomless_system)
+  target_compile_definitions(${target} PUBLIC OOMLESS_VERSION="${PROJECT_VERSION}")
+endforeach()
+target_precompile_headers(oomless_hot PRIVATE ${OOMLESS_STANDARD_HEADERS} <filesystem> <fmt/format.h> <fmt/ranges.h>
+                                              <nlohmann/json.hpp>)
 
 oomless_sources(cli_sources src/cli)
 add_executable(oomless ${cli_sources})
 target_link_libraries(oomless PRIVATE oomless_core CLI11::CLI11)
 target_link_options(oomless PRIVATE -static-libstdc++)
-if(NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
-  target_precompile_headers(oomless REUSE_FROM oomless_core)
-endif()
-# Little of a run's time passes in these. -Og compiles a third quicker, and can use the precompiled header.
-oomless_sources(cold_sources src/analysis/causes src/cli src/hub src/launch src/report src/selftest)
-list(FILTER cold_sources EXCLUDE REGEX "/preload/")
-set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS -Og)
+foreach(target oomless oomless_cold)
+  target_compile_options(${target} PRIVATE -Og $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  if(NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
+    target_precompile_headers(${target} REUSE_FROM oomless_hot)
+  endif()
+endforeach()
 # Nothing here is hot, and CLI11 is slow to optimise.
 set_source_files_properties(src/cli/command_line.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 install(TARGETS oomless RUNTIME DESTINATION ${OOMLESS_INSTALL_BIN})
@@ -91,4 +117,9 @@ file(GLOB components CONFIGURE_DEPENDS src/*/component.cmake benchmarks/componen
      tests/*/component.cmake)
 foreach(component ${components})
   include(${component})
+endforeach()
+foreach(target oomless oomless_hot oomless_cold oomless_redirect oomless_tests virtual_gpu)
+  if(TARGET ${target})
+    oomless_unite(${target})
+  endif()
 endforeach()

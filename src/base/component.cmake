@@ -1,2 +1,1 @@
-oomless_embed(oomless_core ${CMAKE_SOURCE_DIR}/data/gpus.json)
-target_link_libraries(oomless_core PRIVATE oomless_system)
+oomless_embed(${CMAKE_SOURCE_DIR}/data/gpus.json)

@@ -11,8 +11,6 @@ namespace {
 
 constexpr bool is_upper(char letter) { return letter >= 'A' && letter <= 'Z'; }
 constexpr bool is_lower(char letter) { return letter >= 'a' && letter <= 'z'; }
-constexpr bool is_alphanumeric(char letter) { return is_letter(letter) || is_digit(letter); }
-
 std::string lowered(std::string_view text) {
   std::string result(text);
   for (char& letter : result) letter = is_upper(letter) ? static_cast<char>(letter | 0x20) : letter;

@@ -22,7 +22,6 @@ constexpr std::size_t kLongestName = 80, kLongestValue = 4096, kLongestHeldLine 
 // Each is a part of the text that was searched.
 using Secrets = std::vector<std::string_view>;
 
-constexpr bool is_alphanumeric(char letter) { return is_letter(letter) || is_digit(letter); }
 constexpr bool is_in_name(char letter) { return is_alphanumeric(letter) || letter == '_' || letter == '-'; }
 
 std::string_view up_to(std::string_view text, std::string_view ends) {

@@ -9,6 +9,7 @@ namespace oomless {
 
 constexpr bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
 constexpr bool is_letter(char letter) { return (letter | 0x20) >= 'a' && (letter | 0x20) <= 'z'; }
+constexpr bool is_alphanumeric(char letter) { return is_letter(letter) || is_digit(letter); }
 
 inline bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 

@@ -15,7 +15,7 @@
 #include "report/html.h"
 #include "report/timeline_report.h"
 
-namespace oomless::cli {
+namespace oomless::cli::check_command {
 namespace {
 
 struct CheckOptions {
@@ -85,4 +85,4 @@ const Registration kRegistration(10, "check", "Say whether a command fits a card
 
 }  // namespace
 
-}  // namespace oomless::cli
+}  // namespace oomless::cli::check_command

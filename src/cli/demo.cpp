@@ -11,7 +11,7 @@
 #include "report/fit_report.h"
 #include "report/verify_report.h"
 
-namespace oomless::cli {
+namespace oomless::cli::demo_command {
 namespace {
 
 CheckedRun check_example(const launch::VirtualRun& run, const std::vector<std::string>& remarks) {
@@ -65,4 +65,4 @@ const Registration kRegistration(90, "demo", "Try it on a small diffusion UNet t
                                  });
 
 }  // namespace
-}  // namespace oomless::cli
+}  // namespace oomless::cli::demo_command

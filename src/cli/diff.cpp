@@ -9,7 +9,7 @@
 #include "report/diff_report.h"
 #include "report/html.h"
 
-namespace oomless::cli {
+namespace oomless::cli::diff_command {
 namespace {
 
 struct Options {
@@ -48,7 +48,7 @@ Action declare(CommandLine& line) {
   return [options] { return diff(*options); };
 }
 
-const Registration registration(70, "diff", "Show what two traces hold differently, by module and line", declare);
+const Registration kRegistration(70, "diff", "Show what two traces hold differently, by module and line", declare);
 
 }  // namespace
-}  // namespace oomless::cli
+}  // namespace oomless::cli::diff_command

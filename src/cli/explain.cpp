@@ -15,7 +15,7 @@
 #include "report/timeline_report.h"
 #include "trace/snapshot/snapshot.h"
 
-namespace oomless::cli {
+namespace oomless::cli::explain_command {
 namespace {
 
 struct Options {
@@ -69,7 +69,7 @@ Action declare(CommandLine& line) {
   return [options] { return explain(*options); };
 }
 
-const Registration registration(50, "explain", "Say why a run failed, from its log, snapshot or trace", declare);
+const Registration kRegistration(50, "explain", "Say why a run failed, from its log, snapshot or trace", declare);
 
 }  // namespace
-}  // namespace oomless::cli
+}  // namespace oomless::cli::explain_command

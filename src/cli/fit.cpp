@@ -6,7 +6,7 @@
 #include "cli/fitted_run.h"
 #include "cli/options.h"
 
-namespace oomless::cli {
+namespace oomless::cli::fit_command {
 namespace {
 
 struct Options {
@@ -39,7 +39,7 @@ Action declare(CommandLine& line) {
   return [options] { return fit(*options); };
 }
 
-const Registration registration(20, "fit", "Find the cheapest plan that makes a command fit", declare);
+const Registration kRegistration(20, "fit", "Find the cheapest plan that makes a command fit", declare);
 
 }  // namespace
-}  // namespace oomless::cli
+}  // namespace oomless::cli::fit_command

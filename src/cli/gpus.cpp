@@ -8,7 +8,7 @@
 #include "report/check_report.h"
 #include "report/html.h"
 
-namespace oomless::cli {
+namespace oomless::cli::gpus_command {
 namespace {
 
 std::string capability_of(const Card& card) { return fmt::format("{}.{}", card.capability / 10, card.capability % 10); }
@@ -54,4 +54,4 @@ const Registration kRegistration(80, "gpus", "List the cards that oomless knows"
 });
 
 }  // namespace
-}  // namespace oomless::cli
+}  // namespace oomless::cli::gpus_command

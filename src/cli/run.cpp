@@ -16,7 +16,7 @@
 #include "report/run_report.h"
 #include "trace/format.h"
 
-namespace oomless::cli {
+namespace oomless::cli::run_command {
 namespace {
 
 namespace fs = std::filesystem;
@@ -153,7 +153,7 @@ Action declare(CommandLine& line) {
   return [options] { return run(*options); };
 }
 
-const Registration registration(5, "run", "Train: plan for this machine if the command needs it, and run it", declare);
+const Registration kRegistration(5, "run", "Train: plan for this machine if the command needs it, and run it", declare);
 
 }  // namespace
-}  // namespace oomless::cli
+}  // namespace oomless::cli::run_command

@@ -15,7 +15,7 @@
 #include "report/selftest_report.h"
 #include "timeline/operator_time.h"
 
-namespace oomless::cli {
+namespace oomless::cli::selftest_command {
 namespace {
 
 namespace fs = std::filesystem;
@@ -242,4 +242,4 @@ Action declare(CommandLine& line) {
 const Registration kRegistration(85, "selftest", "Test the predictions and the fixes on this machine's GPU", declare);
 
 }  // namespace
-}  // namespace oomless::cli
+}  // namespace oomless::cli::selftest_command

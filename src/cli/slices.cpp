@@ -12,7 +12,7 @@
 #include "plan/registry.h"
 #include "trace/reader.h"
 
-namespace oomless::cli {
+namespace oomless::cli::slices_command {
 namespace {
 
 struct Options {
@@ -61,7 +61,7 @@ Action declare(CommandLine& line) {
   return [options] { return run(*options); };
 }
 
-const Registration registration(75, "slices", "List the calls in a trace that may be sliced", declare);
+const Registration kRegistration(75, "slices", "List the calls in a trace that may be sliced", declare);
 
 }  // namespace
-}  // namespace oomless::cli
+}  // namespace oomless::cli::slices_command

@@ -13,7 +13,7 @@
 #include "report/html.h"
 #include "report/sweep_report.h"
 
-namespace oomless::cli {
+namespace oomless::cli::sweep_command {
 namespace {
 
 struct Options {
@@ -72,7 +72,7 @@ Action declare(CommandLine& line) {
   return [options] { return sweep(*options); };
 }
 
-const Registration registration(60, "sweep", "Show which of the command's own settings matter", declare);
+const Registration kRegistration(60, "sweep", "Show which of the command's own settings matter", declare);
 
 }  // namespace
-}  // namespace oomless::cli
+}  // namespace oomless::cli::sweep_command

@@ -10,7 +10,7 @@
 #include "report/html.h"
 #include "report/verify_report.h"
 
-namespace oomless::cli {
+namespace oomless::cli::verify_command {
 namespace {
 
 struct Options {
@@ -73,8 +73,8 @@ Action declare(CommandLine& line) {
   return [options] { return run(*options); };
 }
 
-const Registration registration(40, "verify", "Prove with real numbers that a plan or a patch trains the same model",
-                                declare);
+const Registration kRegistration(40, "verify", "Prove with real numbers that a plan or a patch trains the same model",
+                                 declare);
 
 }  // namespace
-}  // namespace oomless::cli
+}  // namespace oomless::cli::verify_command

@@ -9,6 +9,8 @@
 
 namespace oomless::hub {
 
+constexpr int kOk = 200;
+
 using Headers = std::vector<std::pair<std::string, std::string>>;  // names in lower case
 
 struct Request {

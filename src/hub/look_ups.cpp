@@ -15,7 +15,7 @@ namespace {
 
 constexpr const char* kOutline = "x-oomless-outline";
 constexpr std::size_t kMostNotes = 20;
-constexpr int kOk = 200, kNoContent = 204, kForbidden = 403, kNotFound = 404, kBadGateway = 502;
+constexpr int kNoContent = 204, kForbidden = 403, kNotFound = 404, kBadGateway = 502;
 constexpr Bytes kFirstLook = 16 * kKiB, kLargeDownload = 64 * kMiB;
 
 bool take_prefix(std::string& text, std::string_view prefix) {

@@ -15,7 +15,7 @@ namespace {
 
 using std::chrono::seconds;
 
-constexpr int kOk = 200, kPartial = 206, kBeyondTheEnd = 416, kTooManyRequests = 429;
+constexpr int kPartial = 206, kBeyondTheEnd = 416, kTooManyRequests = 429;
 constexpr std::array kPassingStatuses{408, kTooManyRequests, 500, 502, 503, 504};
 constexpr int kRetries = 5;
 constexpr seconds kFirstWait{1}, kLongestUsualWait{8};

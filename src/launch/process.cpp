@@ -59,14 +59,6 @@ void end_descendants() {
   }
 }
 
-std::vector<char*> pointers_to(std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  pointers.reserve(strings.size() + 1);
-  for (std::string& text : strings) pointers.push_back(text.data());
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
 void become(const Command& command, const Confinement& confinement, int output) {
   ::setpgid(0, 0);  // a script that signals its own group must not reach the keeper
   ::dup2(output, STDOUT_FILENO);
@@ -190,6 +182,14 @@ class Output {
 };
 
 }  // namespace
+
+std::vector<char*> pointers_to(std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (std::string& text : strings) pointers.push_back(text.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
 
 Ending run_process(const Command& command, const Confinement& confinement) {
   if (command.words.empty()) throw UserError("There is no command to run. Give it after --.");

@@ -13,6 +13,9 @@ struct Confinement {
   std::function<void()> enter;        // runs in the command's process before it starts, and may throw UserError
 };
 
+// As exec takes them: ended by a null pointer.
+std::vector<char*> pointers_to(std::vector<std::string>& strings);
+
 Ending run_process(const Command& command, const Confinement& confinement);
 
 // Runs `attempt` in a process of its own. Returns the message of what it threw, or "".

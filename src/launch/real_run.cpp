@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/system.h"
+#include "launch/process.h"
 
 namespace oomless::launch {
 namespace {
@@ -26,14 +27,6 @@ void require_injectable(const std::vector<std::string>& command) {
     }
     if (flags.size() < word.size()) return;
   }
-}
-
-std::vector<char*> pointers_to(std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  pointers.reserve(strings.size() + 1);
-  for (std::string& text : strings) pointers.push_back(text.data());
-  pointers.push_back(nullptr);
-  return pointers;
 }
 
 // The terminal's own signals reach the command directly, as it shares this process group. A hang-up goes to the

@@ -11,7 +11,6 @@ namespace oomless::oomlog {
 namespace {
 
 using namespace std::string_view_literals;
-constexpr auto npos = std::string_view::npos;
 
 // `text` is never longer than what it replaces.
 struct Replacement {
@@ -47,13 +46,14 @@ std::optional<Replacement> terminal_code(std::string_view text) {
   }
   if (!consume(rest, "[")) return std::nullopt;
   const std::size_t end = rest.substr(0, 32).find_first_not_of("0123456789;?");
-  if (end == npos || !(escaped ? is_letter(rest[end]) : end > 0 && rest[end] == 'm')) return std::nullopt;
+  if (end == std::string_view::npos || !(escaped ? is_letter(rest[end]) : end > 0 && rest[end] == 'm'))
+    return std::nullopt;
   return Replacement{text.size() - rest.size() + end + 1, ""};
 }
 
 std::optional<Replacement> html_tag(std::string_view text) {
   const std::size_t end = text.substr(0, 300).find_first_of(">\n");
-  if (end == npos || text[end] != '>') return std::nullopt;
+  if (end == std::string_view::npos || text[end] != '>') return std::nullopt;
   std::string_view name = trimmed(text.substr(1, end - 1), "/");
   name = name.substr(0, name.find_first_of(" /"));
   if (is_one_of(name, {"br", "p", "div", "pre", "li", "tr", "blockquote"})) return Replacement{end + 1, "\n"};
@@ -76,7 +76,7 @@ std::optional<Replacement> html_number(std::string_view text) {
 // JSON's and Python's escapes, however often they were applied.
 std::optional<Replacement> backslash_escape(std::string_view text, bool in_windows_path) {
   const std::size_t count = text.substr(0, 16).find_first_not_of('\\');
-  if (count == npos) return std::nullopt;
+  if (count == std::string_view::npos) return std::nullopt;
   const std::string_view rest = text.substr(count);
   if (rest[0] == '"' || rest[0] == '\'') return Replacement{count + 1, rest.substr(0, 1)};
   if (in_windows_path) return Replacement{count, "\\"};
@@ -96,7 +96,8 @@ bool ends_in_windows_path(std::string_view before) {
   before = before.substr(before.size() - std::min<std::size_t>(before.size(), 260));
   before = before.substr(before.rfind('\n') + 1);
   const std::size_t quote = before.rfind('"');
-  if (quote != npos && before.substr(0, quote).ends_with("File ")) return !contains(before.substr(quote), "/");
+  if (quote != std::string_view::npos && before.substr(0, quote).ends_with("File "))
+    return !contains(before.substr(quote), "/");
   const std::string_view word = before.substr(before.find_last_of(" \"") + 1);
   if (contains(word, ".py")) return false;
   return word == "~" || (word.size() == 2 && is_letter(word[0]) && word[1] == ':') || contains(word, "\\");
@@ -129,7 +130,7 @@ bool read_writer(Passage::Line& line) {
   const std::string_view start = trimmed(line.text.substr(0, 160));
   for (const Tag& tag : kTags) {
     const std::size_t at = start.find(tag.opening);
-    if (at == npos) continue;
+    if (at == std::string_view::npos) continue;
     std::string_view rest = start.substr(at + tag.opening.size());
     const int number = consume_number(rest);
     if (number < 0 || !consume(rest, tag.closing)) continue;

@@ -9,13 +9,12 @@
 namespace oomless::oomlog {
 namespace {
 
-constexpr auto npos = std::string_view::npos;
 constexpr std::size_t kMostLines = 600, kLongestLine = 400;
 
 // The number after one of the words, as in "step 12", "Iter: [12/500]" or "'global_step': 12".
 int number_after(std::string_view line, std::initializer_list<std::string_view> words, int* total = nullptr) {
   for (const std::string_view word : words) {
-    for (std::size_t at = line.find(word); at != npos; at = line.find(word, at + 1)) {
+    for (std::size_t at = line.find(word); at != std::string_view::npos; at = line.find(word, at + 1)) {
       if (at > 0 && (is_letter(line[at - 1]) || line[at - 1] == '_' || line[at - 1] == '-' || line[at - 1] == '/'))
         continue;
       std::string_view rest = line.substr(at + word.size());
@@ -46,7 +45,7 @@ bool read_fraction(std::string_view line, std::size_t end, Progress& progress) {
 }
 
 bool read_bar(std::string_view line, Progress& progress) {
-  for (std::size_t at = line.rfind(" ["); at != npos && at > 0; at = line.rfind(" [", at - 1)) {
+  for (std::size_t at = line.rfind(" ["); at != std::string_view::npos && at > 0; at = line.rfind(" [", at - 1)) {
     const std::string_view times = line.substr(at + 2, 6);
     if (times.size() < 4 || !is_digit(times[0]) || !contains(times, ":")) continue;
     if (read_fraction(line, at, progress)) return true;
@@ -65,7 +64,7 @@ bool read_step(std::string_view line, Progress& progress) {
   progress.total = total;
   if (progress.done >= 0) return total > 0 || contains_any(line, {"loss", "lr", "acc"});
   const std::size_t bracket = line.find("][");
-  return bracket != npos && contains(line, "loss") &&
+  return bracket != std::string_view::npos && contains(line, "loss") &&
          read_fraction(line, std::min(line.find(']', bracket + 1), line.size()), progress);
 }
 

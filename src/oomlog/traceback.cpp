@@ -8,7 +8,6 @@
 namespace oomless::oomlog {
 namespace {
 
-constexpr auto npos = std::string_view::npos;
 constexpr std::size_t kMaxFrames = 300, kMaxLinesInFrame = 40, kMaxText = 300;
 
 std::string kept(std::string_view text) { return std::string(trimmed(text, " \t|").substr(0, kMaxText)); }
@@ -21,8 +20,8 @@ std::string function_name(std::string_view text) {
 // File "train.py", line 12, in main
 std::optional<Frame> python_frame(std::string_view line) {
   const std::size_t start = line.find("File \"");
-  const std::size_t end = start == npos ? npos : line.find("\", line ", start + 6);
-  if (end == npos) return std::nullopt;
+  const std::size_t end = start == std::string_view::npos ? std::string_view::npos : line.find("\", line ", start + 6);
+  if (end == std::string_view::npos) return std::nullopt;
   std::string_view rest = line.substr(end + 8);
   Frame frame{.file = kept(trimmed(line.substr(start + 6, end - start - 6), "\""))};
   frame.line = std::max(consume_number(rest), 0);
@@ -33,8 +32,8 @@ std::optional<Frame> python_frame(std::string_view line) {
 // Cell In[3], line 5
 std::optional<Frame> cell_frame(std::string_view line) {
   const std::size_t start = line.find("Cell In");
-  const std::size_t end = start == npos ? npos : line.find("], line ", start);
-  if (end == npos) return std::nullopt;
+  const std::size_t end = start == std::string_view::npos ? std::string_view::npos : line.find("], line ", start);
+  if (end == std::string_view::npos) return std::nullopt;
   std::string_view rest = line.substr(end + 8);
   Frame frame{.file = kept(line.substr(start, end + 1 - start))};
   frame.line = std::max(consume_number(rest), 0);
@@ -45,11 +44,11 @@ std::optional<Frame> cell_frame(std::string_view line) {
 // "File a.py:12, in f(x)", "a.py in f(x)", "<ipython-input-3> in f()", "| a.py:12 in f |" and "a.py:12: in f"
 std::optional<Frame> short_frame(std::string_view line) {
   const std::size_t in = line.find(" in ");
-  if (in == npos) return std::nullopt;
+  if (in == std::string_view::npos) return std::nullopt;
   std::string_view place = trimmed(line.substr(0, in), " ,:");
   place = place.substr(place.find_last_of(" \"") + 1);
   Frame frame;
-  if (const std::size_t colon = place.rfind(".py:"); colon != npos) {
+  if (const std::size_t colon = place.rfind(".py:"); colon != std::string_view::npos) {
     std::string_view number = place.substr(colon + 4);
     frame.line = std::max(consume_number(number), 0);
     place = place.substr(0, colon + 3);
@@ -65,7 +64,7 @@ void read_marked_source(Frame& frame, const std::vector<std::string_view>& body)
   for (auto line = body.rbegin(); line != body.rend(); ++line) {
     for (const std::string_view arrow : {"-> ", "\xe2\x9d\xb1 "}) {
       const std::size_t at = line->find(arrow);
-      if (at == npos) continue;
+      if (at == std::string_view::npos) continue;
       std::string_view rest = trimmed(line->substr(at + arrow.size()));
       if (const int number = consume_number(rest); number > 0) {
         frame.line = number;

@@ -10,7 +10,7 @@
 namespace oomless::plan {
 namespace {
 
-using Json = nlohmann::json;
+using Json = nlohmann::ordered_json;
 
 constexpr std::string_view kContract =
 #include "embedded/contract.json.inc"

@@ -7,14 +7,17 @@
 namespace oomless::plan {
 
 namespace fixes {
-#define FIX(id) Planning id();
+#define FIX(id)        \
+  namespace id {       \
+  Planning planning(); \
+  }
 #include "fixes.def"
 #undef FIX
 }  // namespace fixes
 
 const std::map<std::string_view, Planning>& registry() {
   static const std::map<std::string_view, Planning> all{
-#define FIX(id) {#id, fixes::id()},
+#define FIX(id) {#id, fixes::id::planning()},
 #include "fixes.def"
 #undef FIX
   };

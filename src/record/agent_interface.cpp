@@ -20,6 +20,7 @@ using python::api;
 using python::Object;
 using python::PyObject;
 using Arguments = const Object&;
+using python::exported;
 
 Object flag(bool value) { return Object::number(value); }
 
@@ -213,11 +214,6 @@ Object exiting(Arguments /*arguments*/) {
   stop_asking_python();
   recorder()->set_activity(trace::format::Activity::exited);
   return Object::none();
-}
-
-template <Object (*Function)(Arguments)>
-PyObject* exported(PyObject* /*self*/, PyObject* arguments, PyObject* /*keywords*/) {
-  return Function(Object::borrow(arguments)).release();
 }
 
 }  // namespace

@@ -18,6 +18,7 @@ using python::api;
 using python::Object;
 using python::PyObject;
 using Arguments = const Object&;
+using python::exported;
 
 // Recording an operator costs about as much as running it.
 constexpr std::int64_t kWorkOfRecording = 1;
@@ -161,11 +162,6 @@ Object retract_validation(Arguments /*arguments*/) {
 Object conclude_run(Arguments /*arguments*/) {
   conclude(false);
   return Object::none();
-}
-
-template <Object (*Function)(Arguments)>
-PyObject* exported(PyObject* /*self*/, PyObject* arguments, PyObject* /*keywords*/) {
-  return Function(Object::borrow(arguments)).release();
 }
 
 }  // namespace

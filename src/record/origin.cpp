@@ -37,7 +37,7 @@ struct ModuleFacts {
 };
 
 // Guarded by the GIL.
-struct Tables {
+struct FrameTables {
   int generation = recorder_generation();
   std::map<std::tuple<const Code*, std::int64_t, Id>, Id> frames;
   // Each thread numbers its nodes from 0: the script's thread, and autograd's when it recomputes.
@@ -53,8 +53,8 @@ struct Tables {
 std::vector<ModuleFacts>* const modules = new std::vector<ModuleFacts>;
 std::atomic<bool> python_is_usable{true};
 
-Tables& tables() {
-  static auto* const instance = new Tables;
+FrameTables& frame_tables() {
+  static auto* const instance = new FrameTables;
   if (instance->generation != recorder_generation()) *instance = {};
   return *instance;
 }
@@ -71,14 +71,14 @@ const Code& code_of(const Object& frame) {
 
 Id frame_id(const Code& code, std::int64_t line, Id caller) {
   const auto key = std::tuple(&code, line, caller);
-  if (const auto found = tables().frames.find(key); found != tables().frames.end()) return found->second;
+  if (const auto found = frame_tables().frames.find(key); found != frame_tables().frames.end()) return found->second;
   const Object file = Object::steal(api.PyUnicode_InternFromString(code.file.c_str()));
   const Object source = python::from_agent("source_line")(file, Object::number(line));
   api.PyErr_Clear();
   const std::string_view text = source.text();
   const LockedRecorder locked = recorder();
   const Id file_id = locked->intern(Tag::file, encode(code.file));
-  return tables().frames[key] = locked->append(Tag::frame, encode(file_id, line, caller, code.function, text));
+  return frame_tables().frames[key] = locked->append(Tag::frame, encode(file_id, line, caller, code.function, text));
 }
 
 // Frames of the script between the caller and the nearest anchor, innermost first.
@@ -97,7 +97,7 @@ std::vector<std::pair<const Code*, std::int64_t>> walk(const Anchor& anchor, Whe
 
 const std::vector<Forward>& table_of(const Object& node, std::uint64_t number) {
   static PyObject* const built_in_backward = python::from_agent("built_in_backward").release();
-  Tables& all = tables();
+  FrameTables& all = frame_tables();
   if (all.backward_frames.size() > 1) return all.forwards[1];
   if (!all.forwards[1].empty() && Object::borrow(built_in_backward)(node).is_true()) return all.forwards[1];
   const auto replica = all.replica_forwards.find(vgpu::current_device());
@@ -109,7 +109,7 @@ const std::vector<Forward>& table_of(const Object& node, std::uint64_t number) {
 
 std::vector<Forward>& table_for_new_node(std::uint64_t sequence) {
   static thread_local const bool is_main_thread = ::syscall(SYS_gettid) == ::getpid();
-  Tables& all = tables();
+  FrameTables& all = frame_tables();
   if (!all.backward_frames.empty()) return all.forwards[1];
   if (!is_main_thread) return all.replica_forwards[vgpu::current_device()];
   if (std::exchange(all.backward_has_run, false) && !all.forwards[0].empty())
@@ -136,13 +136,13 @@ Whereabouts whereabouts() {
   const OpenCall open = thread.calls.empty() ? OpenCall{} : thread.calls.back();
   Whereabouts where{{kNone, open.anchor.frame, open.module}, open.call};
   const auto frames = walk(open.anchor, where);
-  if (!tables().backward_frames.empty()) {
+  if (!frame_tables().backward_frames.empty()) {
     const Forward* forward = forward_of_running_node();
     if (forward) where.forward_op = forward->op;
     if (open.call == kNone) {
       // What `create_graph` builds belongs to the line that asked for it.
       const bool is_forwards = forward && frames.empty() && !torch::grad_enabled();
-      where.origin.frame = is_forwards ? forward->frame : tables().backward_frames.back();
+      where.origin.frame = is_forwards ? forward->frame : frame_tables().backward_frames.back();
       if (forward) where.origin.module = forward->module;
     }
   }
@@ -164,13 +164,13 @@ void remember_forward(Id op, const Whereabouts& where) {
 
 void begin_backward() {
   const Id frame = whereabouts().origin.frame;
-  tables().backward_frames.push_back(frame);
+  frame_tables().backward_frames.push_back(frame);
   this_thread().calls.push_back({kNone, kNone, {api.PyEval_GetFrame(), frame}});
 }
 
 void end_backward() {
-  tables().backward_has_run = true;
-  if (!tables().backward_frames.empty()) tables().backward_frames.pop_back();
+  frame_tables().backward_has_run = true;
+  if (!frame_tables().backward_frames.empty()) frame_tables().backward_frames.pop_back();
   this_thread().calls.pop_back();
 }
 
@@ -180,7 +180,7 @@ std::int64_t declare_module(std::string name, std::string type, std::int64_t par
 }
 
 Id module_of(std::int64_t handle) {
-  for (std::size_t& written = tables().modules_written; written < modules->size(); ++written) {
+  for (std::size_t& written = frame_tables().modules_written; written < modules->size(); ++written) {
     const ModuleFacts& module = (*modules)[written];
     recorder()->write(Tag::module, encode(module.name, module.type, module.parent));
   }

@@ -133,6 +133,12 @@ class Object {
   PyObject* object_ = nullptr;
 };
 
+// A function of a tuple of arguments, as Python calls it.
+template <Object (*Function)(const Object&)>
+PyObject* exported(PyObject* /*self*/, PyObject* arguments, PyObject* /*keywords*/) {
+  return Function(Object::borrow(arguments)).release();
+}
+
 // An interned name, made on first use.
 #define OOMLESS_NAME(text)                                                                   \
   [] {                                                                                       \

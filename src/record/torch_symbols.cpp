@@ -7,7 +7,7 @@ namespace oomless::record::torch {
 namespace {
 
 // c10::cuda::CUDAStream
-struct Stream {
+struct C10Stream {
   std::int8_t device_type, device;
   std::int64_t id;
 };
@@ -32,15 +32,15 @@ std::uint64_t next_sequence_number() {
 
 std::int64_t current_stream(int device) {
   static auto* const ask =
-      reinterpret_cast<Stream (*)(std::int8_t)>(symbol("libc10_cuda.so", "_ZN3c104cuda20getCurrentCUDAStreamEa"));
+      reinterpret_cast<C10Stream (*)(std::int8_t)>(symbol("libc10_cuda.so", "_ZN3c104cuda20getCurrentCUDAStreamEa"));
   return ask ? ask(static_cast<std::int8_t>(device)).id : 0;
 }
 
 void* stream_handle(int device, std::int64_t number) {
   constexpr std::int8_t kCuda = 1;
   static auto* const ask =
-      reinterpret_cast<void* (*)(const Stream*)>(symbol("libc10_cuda.so", "_ZNK3c104cuda10CUDAStream6streamEv"));
-  const Stream stream{kCuda, static_cast<std::int8_t>(device), number};
+      reinterpret_cast<void* (*)(const C10Stream*)>(symbol("libc10_cuda.so", "_ZNK3c104cuda10CUDAStream6streamEv"));
+  const C10Stream stream{kCuda, static_cast<std::int8_t>(device), number};
   return ask && number ? ask(&stream) : nullptr;
 }
 

@@ -1,2 +1,2 @@
-oomless_embed(oomless_core ${CMAKE_CURRENT_LIST_DIR}/html/report.css)
-oomless_embed(oomless_core ${CMAKE_CURRENT_LIST_DIR}/html/report.js)
+oomless_embed(${CMAKE_CURRENT_LIST_DIR}/html/report.css)
+oomless_embed(${CMAKE_CURRENT_LIST_DIR}/html/report.js)

@@ -53,7 +53,7 @@ std::string costs(const plan::Proposal& proposal, const analysis::Result& unplan
   return step_text(planned) + paragraph(text + ".");
 }
 
-std::string how_far(const analysis::Coverage& coverage) {
+std::string as_far_as(const analysis::Coverage& coverage) {
   if (coverage.stop_reason.empty() || !coverage.steps) return "";
   return fmt::format(", as far as step {}", format_count(coverage.steps));
 }
@@ -130,7 +130,7 @@ std::string fit_text(const trace::Trace& trace, const analysis::Result& unplanne
       format_bytes(unplanned_need), fix_table(plan, style));
   text += paragraph(
       fmt::format("A virtual run with the plan confirmed this{}. It leaves {} free; the aim was a margin of {}.",
-                  how_far(fitting.planned.coverage), format_bytes(device.capacity - device.required),
+                  as_far_as(fitting.planned.coverage), format_bytes(device.capacity - device.required),
                   format_bytes(fitting.margin)));
   text +=
       paragraph(plan.exact() ? "Every fix is exact: the arithmetic is the same."

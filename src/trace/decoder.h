@@ -10,6 +10,8 @@
 
 namespace oomless::trace {
 
+constexpr Bytes kLargestSize = Bytes{1} << 48;
+
 [[noreturn]] inline void damaged(const std::string& why) { throw UserError("The trace is damaged: " + why + "."); }
 
 class Decoder {

@@ -14,7 +14,6 @@ using format::Tag;
 using Kind = Event::Kind;
 
 // Above any address space, and far enough below 2^63 that no analysis overflows.
-constexpr Bytes kLargest = Bytes{1} << 48;
 
 template <class Table>
 Id next_index(const Table& table) {
@@ -50,7 +49,7 @@ std::vector<Tensor> ProcessBuilder::read_tensors(Decoder& fields) {
   std::vector<Tensor> tensors(fields.length());
   for (Tensor& tensor : tensors) {
     tensor = {fields.optional_index(process_.blocks), fields.optional_index(process_.layouts),
-              fields.number(0, kLargest), fields.flag()};
+              fields.number(0, kLargestSize), fields.flag()};
     if (tensor.block == kNone) continue;
     if (tensor.layout == kNone) damaged("a tensor has memory but no shape");
     Id& first_layout = process_.blocks[tensor.block].layout;
@@ -98,13 +97,13 @@ void ProcessBuilder::add_operator(Decoder& fields) {
 }
 
 void ProcessBuilder::add_allocation(Decoder& fields) {
-  Block block{fields.device(), static_cast<std::uint64_t>(fields.number()), fields.number(), fields.number(1, kLargest),
-              fields.number(1, kLargest)};
+  Block block{fields.device(), static_cast<std::uint64_t>(fields.number()), fields.number(),
+              fields.number(1, kLargestSize), fields.number(1, kLargestSize)};
   block.op = fields.optional_index(process_.ops);
   block.frame = fields.optional_index(process_.frames);
   block.module = fields.optional_index(process_.modules);
   block.role = read_enum<Role>(fields, kRoleNames);
-  if ((live_bytes_ += block.size) > kLargest) damaged("more is allocated than can be addressed");
+  if ((live_bytes_ += block.size) > kLargestSize) damaged("more is allocated than can be addressed");
   const Id id = next_index(process_.blocks);
   block.allocated = add_event(Kind::allocate, id, block.device, block.size);
   if (const auto failure = granted_failures_.extract(block.device)) process_.failures[failure.mapped()].block = id;
@@ -120,7 +119,7 @@ void ProcessBuilder::add_role(Decoder& fields) {
 }
 
 void ProcessBuilder::add_failure(Decoder& fields) {
-  Failure failure{fields.device(), fields.bytes(), fields.number(0, kLargest), fields.number(0, kLargest)};
+  Failure failure{fields.device(), fields.bytes(), fields.number(0, kLargestSize), fields.number(0, kLargestSize)};
   failure.frame = fields.optional_index(process_.frames);
   failure.op = fields.optional_index(process_.ops);
   if (fields.flag()) granted_failures_[failure.device] = next_index(process_.failures);
@@ -214,7 +213,7 @@ void ProcessBuilder::add(Tag tag, Decoder fields) {
       return add_role(fields);
     case Tag::reserve: {
       const int device = fields.device();
-      add_event(Kind::reserve, kNone, device, fields.number(0, kLargest));
+      add_event(Kind::reserve, kNone, device, fields.number(0, kLargestSize));
       break;
     }
     case Tag::outside:
@@ -222,7 +221,7 @@ void ProcessBuilder::add(Tag tag, Decoder fields) {
       const int device = fields.device();
       const bool outside = tag == Tag::outside;
       const auto index = static_cast<Id>(fields.number(0, outside ? static_cast<int>(Outside::direct) : INT32_MAX));
-      const Bytes most = outside ? Bytes{1} << 40 : kLargest;
+      const Bytes most = outside ? Bytes{1} << 40 : kLargestSize;
       add_event(outside ? Kind::outside : Kind::workspace, index, device, fields.number(outside ? -most : 1, most));
       break;
     }
@@ -232,8 +231,8 @@ void ProcessBuilder::add(Tag tag, Decoder fields) {
     case Tag::failure:
       return add_failure(fields);
     case Tag::host: {
-      const Bytes bytes = fields.number(0, kLargest);
-      add_event(Kind::host, static_cast<Id>(fields.number(0, kLargest) / kMiB), -1, bytes);
+      const Bytes bytes = fields.number(0, kLargestSize);
+      add_event(Kind::host, static_cast<Id>(fields.number(0, kLargestSize) / kMiB), -1, bytes);
       break;
     }
     case Tag::op:

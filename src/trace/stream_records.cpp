@@ -3,13 +3,13 @@
 namespace oomless::trace {
 namespace {
 
-constexpr Bytes kAboveEveryAddress = Bytes{1} << 57, kLargest = Bytes{1} << 48;
+constexpr Bytes kAboveEveryAddress = Bytes{1} << 57;
 
 Operand read_operand(const Process& process, Decoder& fields) {
   const auto memory = static_cast<Memory>(fields.number(0, static_cast<int>(Memory::pageable)));
   if (memory == Memory::none) return {};
   return {memory, fields.optional_index(process.blocks), fields.optional_index(process.layouts),
-          fields.number(0, kAboveEveryAddress), fields.number(0, kLargest)};
+          fields.number(0, kAboveEveryAddress), fields.number(0, kLargestSize)};
 }
 
 bool needs_a_stream(Request request) {

@@ -22,7 +22,7 @@ constexpr Bytes kDryRun = 2 * kGiB, kBytesAWeight = 24;
 // FLUX's largest block has 340 M, and the embedding of a 7 B language model up to 550 M.
 constexpr std::int64_t kMostWeights = 640'000'000;
 // Each trial's own passes count as steps, too. The dry run ends itself in the script's second.
-constexpr int kSpareSteps = 100'000;
+constexpr int kStepsOfTrials = 100'000;
 
 std::int64_t most_weights(Bytes room) { return std::min<std::int64_t>(kMostWeights, (room - kDryRun) / kBytesAWeight); }
 
@@ -165,7 +165,7 @@ Verification verify_parts(const Request& request, const plan::Plan& plan, Bytes 
   write_file(folder / "shipped.json", plan::plan_text(plan));
   write_file(folder / "scaled_down.json", plan::plan_text(plan::scaled_down(plan)));
   run.plan.reset();
-  run.steps = kSpareSteps;
+  run.steps = kStepsOfTrials;
   run.fast_forward = run.raise_oom = false;
   run.progress_label = "Computing each kind of block";
   run.extra_environment.insert({{"OOMLESS_VERIFY_PARTS", folder},

@@ -15,20 +15,20 @@ struct Dimensions {
 };
 
 // How the runtime's and the driver's launch configurations both start.
-struct Shape {
+struct LaunchShape {
   Dimensions grid, block;
 };
 
 // The same on every card since compute capability 3.0. A card refuses an empty grid too, but here one can come from a
 // count that no kernel has computed.
-bool is_within_limits(const Shape& shape) {
+bool is_within_limits(const LaunchShape& shape) {
   constexpr unsigned kMostBlocksAcross = 65535, kMostThreads = 1024, kMostThreadsDeep = 64;
   const auto [grid, block] = shape;
   return grid.x <= INT32_MAX && grid.y <= kMostBlocksAcross && grid.z <= kMostBlocksAcross && block.x <= kMostThreads &&
          block.y <= kMostThreads && block.z <= kMostThreadsDeep && block.x * block.y * block.z <= kMostThreads;
 }
 
-int launch(Handle kernel, const Shape& shape) {
+int launch(Handle kernel, const LaunchShape& shape) {
   if (!is_within_limits(shape)) return remember(kInvalidConfiguration);
   observer::kernel_queued();
   if (observer::arithmetic_is_lost()) {
@@ -39,7 +39,7 @@ int launch(Handle kernel, const Shape& shape) {
   return kSuccess;
 }
 
-int launch_by_driver(const Shape& shape) {
+int launch_by_driver(const LaunchShape& shape) {
   if (!is_within_limits(shape)) return kInvalidValue;
   observer::kernel_queued();
   if (observer::arithmetic_is_lost()) observer::not_computed("a kernel that was compiled or loaded at run time");
@@ -47,7 +47,7 @@ int launch_by_driver(const Shape& shape) {
 }
 
 // `kernel<<<grid, block>>>(...)` pushes its shape, and the kernel's stub pops it. The arguments may launch others.
-thread_local std::vector<Shape> pushed;
+thread_local std::vector<LaunchShape> pushed;
 
 }  // namespace
 
@@ -70,12 +70,12 @@ VGPU_API char __cudaInitModule() { return 1; }
 VGPU_API int cudaLaunchKernel(Handle kernel, Dimensions grid, Dimensions block) {
   return launch(kernel, {grid, block});
 }
-VGPU_API int cudaLaunchKernelExC(const Shape* shape, Handle kernel) { return launch(kernel, *shape); }
+VGPU_API int cudaLaunchKernelExC(const LaunchShape* shape, Handle kernel) { return launch(kernel, *shape); }
 VGPU_API int cuLaunchKernel(Handle /*kernel*/, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                             unsigned block_y, unsigned block_z) {
   return launch_by_driver({{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}});
 }
-VGPU_API int cuLaunchKernelEx(const Shape* shape) { return launch_by_driver(*shape); }
+VGPU_API int cuLaunchKernelEx(const LaunchShape* shape) { return launch_by_driver(*shape); }
 
 #define SAME_AS(original, name) VGPU_API decltype(original) name __attribute__((alias(#original)));  // NOLINT
 SAME_AS(cudaLaunchKernel, __cudaLaunchKernel)

@@ -42,14 +42,14 @@ std::string concatenate(const Payloads& parts, std::size_t offset, std::size_t b
 }
 
 constexpr int kInvalidUsage = 5;
-thread_local std::array<char, 128> last_error{"this call is not supported by the virtual GPU"};
+thread_local std::array<char, 128> last_nccl_error{"this call is not supported by the virtual GPU"};
 
 // In the words of NCCL's init.cc, which names the card by its PCI address.
 int refuse_shared_card(int rank, int other_rank, int card) {
-  std::snprintf(last_error.data(), last_error.size(),
+  std::snprintf(last_nccl_error.data(), last_nccl_error.size(),
                 "Duplicate GPU detected : rank %d and rank %d both on CUDA device %x", rank, other_rank,
                 (card + 1) << 12);
-  std::fprintf(stderr, "NCCL WARN %s\n", last_error.data());  // not every PyTorch passes it on
+  std::fprintf(stderr, "NCCL WARN %s\n", last_nccl_error.data());  // not every PyTorch passes it on
   return kInvalidUsage;
 }
 
@@ -97,7 +97,7 @@ VGPU_API int ncclCommDestroy(Communicator* group) {
 VGPU_API int ncclCommAbort(Communicator* group) { return ncclCommDestroy(group); }
 VGPU_API int ncclCommCount(Communicator* group, int* size) { return answer(size, group->size()); }
 VGPU_API int ncclCommUserRank(Communicator* group, int* rank) { return answer(rank, group->rank()); }
-VGPU_API const char* ncclGetLastError() { return last_error.data(); }
+VGPU_API const char* ncclGetLastError() { return last_nccl_error.data(); }
 
 VGPU_API int ncclRedOpCreatePreMulSum(int* operation, void* factor, DataType type) {
   observer::prepare_to_read(factor, size_of(type));

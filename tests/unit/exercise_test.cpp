@@ -7,13 +7,13 @@
 namespace oomless::verify {
 namespace {
 
-using Kind = plan::Event::Kind;
+using EventKind = plan::Event::Kind;
 
 const plan::Plan kPlan{.fixes = {{"recompute", "Net.blocks.{0..1}"}, {"attention_rows", "Net.head"}}};
 
 TEST(Exercises, EachModuleCountsByItsOwnEvents) {
-  const auto exercises = exercises_of(kPlan, {{Kind::acted, "recompute", "Net.blocks.1"},
-                                              {Kind::gave_way, "recompute", "Net.blocks.0", "it is compiled"}});
+  const auto exercises = exercises_of(kPlan, {{EventKind::acted, "recompute", "Net.blocks.1"},
+                                              {EventKind::gave_way, "recompute", "Net.blocks.0", "it is compiled"}});
   ASSERT_EQ(exercises.size(), 3);
   EXPECT_FALSE(exercises[0].tested());
   EXPECT_EQ(exercises[0].gave_way, "it is compiled");
@@ -31,10 +31,10 @@ TEST(Exercises, OneSliceIsNoTest) {
 }
 
 TEST(Exercises, OnlyAStopIsAnError) {
-  EXPECT_NO_THROW(require_none_stopped({{Kind::gave_way, "recompute", "Net"}}));
+  EXPECT_NO_THROW(require_none_stopped({{EventKind::gave_way, "recompute", "Net"}}));
   EXPECT_THAT(
       [] {
-        require_none_stopped({{Kind::stopped, "recompute", "Net.trunk", "there is no such module"}});
+        require_none_stopped({{EventKind::stopped, "recompute", "Net.trunk", "there is no such module"}});
       },
       testing::ThrowsMessage<UserError>(testing::HasSubstr("recompute on Net.trunk: there is no such module")));
 }

@@ -13,12 +13,12 @@ namespace {
 
 using testing::HasSubstr;
 
-struct Entry {
+struct Captured {
   std::string kind, name;
   std::vector<float> values;
   int step = 1;
 };
-using Numbers = std::map<std::string, Entry>;
+using Numbers = std::map<std::string, Captured>;
 
 // One step of two parameters. `bias` has a true gradient of zero.
 Numbers ordinary() {

@@ -3,9 +3,9 @@
 
 #include "plan/registry.h"
 
-namespace oomless::plan::fixes {
+namespace oomless::plan::fixes::allocator_settings {
 
-Planning allocator_settings() {
+Planning planning() {
   Planning planning;
   planning.allocator = {
       .fix = {.id = "allocator_settings", .options = {{"settings", std::string("expandable_segments:True")}}},
@@ -13,4 +13,4 @@ Planning allocator_settings() {
   return planning;
 }
 
-}  // namespace oomless::plan::fixes
+}  // namespace oomless::plan::fixes::allocator_settings

@@ -2,7 +2,7 @@
 #include "plan/registry.h"
 #include "plan/slicing/slicing.h"
 
-namespace oomless::plan::fixes {
+namespace oomless::plan::fixes::attention_rows {
 namespace {
 
 std::string describe(const Fix& fix) {
@@ -11,9 +11,9 @@ std::string describe(const Fix& fix) {
 
 }  // namespace
 
-Planning attention_rows() {
+Planning planning() {
   return {.candidates = [](const Survey& survey) { return slicing::attention_by_rows(survey.subject); },
           .describe = describe};
 }
 
-}  // namespace oomless::plan::fixes
+}  // namespace oomless::plan::fixes::attention_rows

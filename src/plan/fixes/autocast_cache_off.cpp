@@ -3,7 +3,7 @@
 
 #include "plan/registry.h"
 
-namespace oomless::plan::fixes {
+namespace oomless::plan::fixes::autocast_cache_off {
 namespace {
 
 // Each use of a weight then has a copy of its own, which could cost more than it saves.
@@ -24,6 +24,6 @@ Candidates candidates_in(const Survey& survey) {
 
 }  // namespace
 
-Planning autocast_cache_off() { return {.candidates = candidates_in}; }
+Planning planning() { return {.candidates = candidates_in}; }
 
-}  // namespace oomless::plan::fixes
+}  // namespace oomless::plan::fixes::autocast_cache_off

@@ -4,7 +4,7 @@
 
 #include "plan/registry.h"
 
-namespace oomless::plan::fixes {
+namespace oomless::plan::fixes::gradients_in_buckets {
 namespace {
 
 using trace::Role;
@@ -72,6 +72,6 @@ Candidates candidates_in(const Survey& survey) {
 
 }  // namespace
 
-Planning gradients_in_buckets() { return {.candidates = candidates_in}; }
+Planning planning() { return {.candidates = candidates_in}; }
 
-}  // namespace oomless::plan::fixes
+}  // namespace oomless::plan::fixes::gradients_in_buckets

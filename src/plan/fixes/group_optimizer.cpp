@@ -2,7 +2,7 @@
 #include "plan/registry.h"
 #include "plan/search/optimizer_steps.h"
 
-namespace oomless::plan::fixes {
+namespace oomless::plan::fixes::group_optimizer {
 namespace {
 
 Candidates candidates_in(const Survey& survey) {
@@ -13,6 +13,6 @@ Candidates candidates_in(const Survey& survey) {
 
 }  // namespace
 
-Planning group_optimizer() { return {.candidates = candidates_in}; }
+Planning planning() { return {.candidates = candidates_in}; }
 
-}  // namespace oomless::plan::fixes
+}  // namespace oomless::plan::fixes::group_optimizer

@@ -6,7 +6,7 @@
 #include "plan/contract.h"
 #include "plan/registry.h"
 
-namespace oomless::plan::fixes {
+namespace oomless::plan::fixes::load_to_host {
 namespace {
 
 using trace::Phase;
@@ -54,6 +54,6 @@ Candidates candidates_in(const Survey& survey) {
 
 }  // namespace
 
-Planning load_to_host() { return {.candidates = candidates_in}; }
+Planning planning() { return {.candidates = candidates_in}; }
 
-}  // namespace oomless::plan::fixes
+}  // namespace oomless::plan::fixes::load_to_host

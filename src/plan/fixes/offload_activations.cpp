@@ -4,7 +4,7 @@
 #include "plan/contract.h"
 #include "plan/registry.h"
 
-namespace oomless::plan::fixes {
+namespace oomless::plan::fixes::offload_activations {
 namespace {
 
 Candidates candidates_in(const Survey& survey) {
@@ -43,8 +43,8 @@ Candidates candidates_in(const Survey& survey) {
 
 }  // namespace
 
-Planning offload_activations() {
+Planning planning() {
   return {.candidates = candidates_in, .copies_in = {trace::Phase::forward, trace::Phase::backward}};
 }
 
-}  // namespace oomless::plan::fixes
+}  // namespace oomless::plan::fixes::offload_activations

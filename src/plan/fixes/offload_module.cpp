@@ -10,7 +10,7 @@
 #include "plan/registry.h"
 #include "plan/search/passes.h"
 
-namespace oomless::plan::fixes {
+namespace oomless::plan::fixes::offload_module {
 namespace {
 
 using trace::Phase;
@@ -360,9 +360,9 @@ Candidates candidates_in(const Survey& survey) {
 
 }  // namespace
 
-Planning offload_module() {
+Planning planning() {
   return {.candidates = candidates_in,
           .copies_in = {trace::Phase::forward, trace::Phase::backward, trace::Phase::validation}};
 }
 
-}  // namespace oomless::plan::fixes
+}  // namespace oomless::plan::fixes::offload_module

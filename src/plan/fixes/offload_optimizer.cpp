@@ -2,7 +2,7 @@
 #include "plan/registry.h"
 #include "plan/search/optimizer_steps.h"
 
-namespace oomless::plan::fixes {
+namespace oomless::plan::fixes::offload_optimizer {
 namespace {
 
 Candidates candidates_in(const Survey& survey) {
@@ -26,8 +26,8 @@ Candidates candidates_in(const Survey& survey) {
 
 }  // namespace
 
-Planning offload_optimizer() {
+Planning planning() {
   return {.candidates = candidates_in, .copies_in = {trace::Phase::optimizer, trace::Phase::load}};
 }
 
-}  // namespace oomless::plan::fixes
+}  // namespace oomless::plan::fixes::offload_optimizer

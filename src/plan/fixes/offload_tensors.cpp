@@ -8,7 +8,7 @@
 #include "plan/registry.h"
 #include "plan/search/optimizer_steps.h"
 
-namespace oomless::plan::fixes {
+namespace oomless::plan::fixes::offload_tensors {
 namespace {
 
 using trace::Phase;
@@ -73,6 +73,6 @@ Candidates candidates_in(const Survey& survey) {
 
 }  // namespace
 
-Planning offload_tensors() { return {.candidates = candidates_in, .copies_in = {trace::Phase::setup}}; }
+Planning planning() { return {.candidates = candidates_in, .copies_in = {trace::Phase::setup}}; }
 
-}  // namespace oomless::plan::fixes
+}  // namespace oomless::plan::fixes::offload_tensors

@@ -11,7 +11,7 @@
 #include "plan/contract.h"
 #include "plan/registry.h"
 
-namespace oomless::plan::fixes {
+namespace oomless::plan::fixes::recompute {
 namespace {
 
 using trace::Call;
@@ -174,6 +174,6 @@ Candidates candidates_in(const Survey& survey) {
 
 }  // namespace
 
-Planning recompute() { return {.candidates = candidates_in}; }
+Planning planning() { return {.candidates = candidates_in}; }
 
-}  // namespace oomless::plan::fixes
+}  // namespace oomless::plan::fixes::recompute

@@ -4,7 +4,7 @@
 
 #include "plan/registry.h"
 
-namespace oomless::plan::fixes {
+namespace oomless::plan::fixes::recompute_compiled {
 namespace {
 
 using trace::Phase;
@@ -64,6 +64,6 @@ Candidates candidates_in(const Survey& survey) {
 
 }  // namespace
 
-Planning recompute_compiled() { return {.candidates = candidates_in}; }
+Planning planning() { return {.candidates = candidates_in}; }
 
-}  // namespace oomless::plan::fixes
+}  // namespace oomless::plan::fixes::recompute_compiled

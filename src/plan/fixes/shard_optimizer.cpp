@@ -3,7 +3,7 @@
 #include "plan/registry.h"
 #include "plan/search/optimizer_steps.h"
 
-namespace oomless::plan::fixes {
+namespace oomless::plan::fixes::shard_optimizer {
 namespace {
 
 Candidates candidates_in(const Survey& survey) {
@@ -24,6 +24,6 @@ Candidates candidates_in(const Survey& survey) {
 
 }  // namespace
 
-Planning shard_optimizer() { return {.candidates = candidates_in}; }
+Planning planning() { return {.candidates = candidates_in}; }
 
-}  // namespace oomless::plan::fixes
+}  // namespace oomless::plan::fixes::shard_optimizer

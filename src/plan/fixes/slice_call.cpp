@@ -4,7 +4,7 @@
 #include "plan/registry.h"
 #include "plan/slicing/slicing.h"
 
-namespace oomless::plan::fixes {
+namespace oomless::plan::fixes::slice_call {
 namespace {
 
 std::optional<std::string> audit(const Fix& fix, const trace::Process& without, const trace::Process& with) {
@@ -22,10 +22,10 @@ std::string describe(const Fix& fix) {
 
 }  // namespace
 
-Planning slice_call() {
+Planning planning() {
   return {.candidates = [](const Survey& survey) { return slicing::sliced_calls(survey.subject); },
           .audit = audit,
           .describe = describe};
 }
 
-}  // namespace oomless::plan::fixes
+}  // namespace oomless::plan::fixes::slice_call

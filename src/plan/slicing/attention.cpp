@@ -13,7 +13,7 @@ using trace::Op;
 using trace::Tensor;
 
 // The parts of the budget that one block of scores may take. Backward holds about five such tensors.
-constexpr int kShares[] = {32, 256};
+constexpr int kRowShares[] = {32, 256};
 constexpr Bytes kSmallestBlock = 256, kLargestBlock = kGiB;
 constexpr Id kLongestChain = 200;  // operators from one product to the other
 
@@ -74,7 +74,7 @@ class ChainFinder {
       return std::nullopt;
     const std::size_t left = name == "baddbmm" ? 1 : 0;
     const trace::Layout& scores = process_.layouts[op.outputs[0].layout];
-    if (scores.bytes() < subject_.budget / std::ranges::max(kShares) ||
+    if (scores.bytes() < subject_.budget / std::ranges::max(kRowShares) ||
         process_.blocks[op.outputs[0].block].device != subject_.device) {
       return std::nullopt;
     }
@@ -175,7 +175,7 @@ std::vector<Candidate> attention_by_rows(const Subject& subject) {
 
   const Uses uses(process);
   std::set<Bytes> block_sizes;
-  for (const int share : kShares) {
+  for (const int share : kRowShares) {
     const Bytes size = std::clamp(subject.budget / share, kSmallestBlock, kLargestBlock);
     block_sizes.insert(static_cast<Bytes>(std::bit_floor(static_cast<std::uint64_t>(size))));
   }
