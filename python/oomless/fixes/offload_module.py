@@ -34,23 +34,24 @@ class _OffloadModule:
         self._weights, self._targets = runtime.service(Weights), runtime.service(Targets)
         self._gradients = runtime.service(Gradients) if fix.flag("gradients") else None
         self._attached: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
+        self._takes_trained, self._min_bytes = fix.flag("all_parameters"), fix.integer("min_bytes")
         self._is_host_full = False
 
     def _weights_of(self, name: str, module: Module, recurse: bool) -> list[OffloadedWeight]:
         """It offloads those that have come to the card, or been frozen, since it last looked."""
-        found = []
+        found, give_way = [], functools.partial(self._give_way, name)
         for tensor in weights_in(module, recurse):
             weight = self._weights.find(tensor)
-            if weight is None and (self._fix.flag("all_parameters") or not tensor.requires_grad):
+            if weight is None and storages.size_of(tensor) >= self._min_bytes:
                 weight = self._offload(name, tensor)
             if weight is not None:
                 found.append(weight)
                 if self._gradients is not None and tensor.requires_grad and tensor.is_leaf:
-                    self._gradients.offload(tensor, functools.partial(self._give_way, name))
+                    self._gradients.offload(tensor, give_way)
         return found
 
     def _offload(self, name: str, tensor: Tensor) -> OffloadedWeight | None:
-        if self._is_host_full or storages.size_of(tensor) < self._fix.integer("min_bytes"):
+        if self._is_host_full or (tensor.requires_grad and not self._takes_trained):
             return None
         try:
             weight = self._weights.offload(tensor, self._fix.flag("read_only"))

@@ -14,6 +14,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils.hooks import unserializable_hook
 
 from oomless.residency.clipping import Clipping
+from oomless.residency.home import Home
 from oomless.residency.host_memory import HostFullError
 from oomless.residency.schedule import Schedule
 from oomless.residency.transfers import Copy, Transfers
@@ -45,7 +46,7 @@ class _Gradient(Watcher):
         self._gradients, self._transfers, self._on_host_full = gradients, gradients.transfers, on_host_full
         self._parameter = weakref.ref(parameter)
         self.size = storages.size_of(parameter)
-        self._home: UntypedStorage | None = None  # kept between steps, as pinning is slow
+        self._home: Home | None = None  # kept between steps, as pinning is slow
         self._upload: Copy | None = None
         self._forecast = gradients.clipping.forecast_for(parameter)
 
@@ -54,63 +55,71 @@ class _Gradient(Watcher):
         gradient = None if parameter is None else storages.gradient_of(parameter)
         return gradient if gradient is not None and storages.is_dense(gradient) and not gradient.requires_grad else None
 
-    def _is_at_home(self) -> bool:
-        gradient = self._tensor()
-        is_there = gradient is not None and self._home is not None and storages.identity(gradient) == self._home._cdata
-        return is_there and self._transfers.can_move(gradient)
+    def _is_at_home(self, gradient: Tensor | None) -> bool:
+        home = self._home
+        is_there = gradient is not None and home is not None and storages.identity(gradient) == home.key
+        return is_there and storages.is_alone(gradient)
 
     def bytes_to_fetch(self) -> int:
-        with self._transfers.unseen():
-            return 0 if self._tensor() is None else self.size
+        parameter = self._parameter()
+        return 0 if parameter is None or storages.gradient_of(parameter) is None else self.size
 
-    def prefetch(self) -> None:
-        with self._transfers.unseen():
-            if self._upload is None and self._home is not None and self._is_at_home():
-                self._upload = self._transfers.upload(self._transfers.host.on_host(self._home), self._home.device)
-                self._gradients.writes.watch(self._home, self)
+    def source(self) -> Home | None:
+        return self._home if self._upload is None and self._is_at_home(self._tensor()) else None
+
+    def expect(self, upload: Copy) -> None:
+        assert self._home is not None
+        self._upload = upload
+        self._gradients.writes.watch_own(self._home.storage, self)
 
     def cancel_prefetch(self) -> None:
-        if self._upload is not None:
+        if self._upload is not None and self._home is not None:
             self._upload = None
-            self._gradients.writes.unwatch(self._home, self)
+            self._gradients.writes.unwatch(self._home.storage, self)
 
     def before_write(self, storage: UntypedStorage) -> None:
         self._upload = None
 
     def before_accumulation(self) -> None:
         with self._transfers.unseen():
-            self._forecast.before_accumulation(is_first=self._tensor() is None)
+            gradient = self._tensor()
+            self._forecast.before_accumulation(is_first=gradient is None)
             self._gradients.clipping.deferred.release(self._parameter())
-            self.prefetch()
-            if self._upload is not None and self._is_at_home():
-                storages.rebind(self._tensor(), self._upload.result().untyped_storage())
+            if self._home is not None and self._is_at_home(gradient):
+                upload = self._upload or self._transfers.upload(self._home.on_host, self._home.device)
+                self._home.bind(gradient, upload.result())
             self.cancel_prefetch()
             self._gradients.schedule.ask(self)
 
     def download(self) -> _Download | None:
         gradient, host = self._tensor(), self._transfers.host
-        if gradient is None or host.holds(gradient) or gradient.untyped_storage().nbytes() != self.size:
+        if gradient is None or not gradient.is_cuda or host.holds(gradient):
             return None
-        if self._home is None or storages.holders(self._home):  # the script has kept an earlier gradient
+        on_card = gradient.untyped_storage()
+        if on_card.nbytes() != self.size:
+            return None
+        self.cancel_prefetch()
+        if self._home is None or storages.holders(self._home.storage):  # the script has kept an earlier gradient
             try:
-                self._home = host.allocate(self.size, gradient.device)
+                self._home = Home(host, host.allocate(self.size, gradient.device), gradient)
             except HostFullError:
                 self._on_host_full()
                 return None
-        on_card = gradient.untyped_storage()
-        download = _Download(self, on_card, self._transfers.download(on_card, host.on_host(self._home)))
-        self._gradients.writes.watch(on_card, download)
+        copy = self._transfers.download_all([self._home.source_of(gradient)], [self._home.on_host])
+        download = _Download(self, on_card, copy)
+        self._gradients.writes.watch_own(on_card, download)
         return download
 
     def leave(self, download: _Download) -> bool:
         """False if the gradient is still on the card, and may be downloaded again."""
         download.copy.finish()
+        self._gradients.writes.unwatch(download.on_card, download)
         gradient = self._tensor()
-        if gradient is None or storages.identity(gradient) != download.on_card._cdata:
+        if gradient is None or self._home is None or storages.identity(gradient) != download.on_card._cdata:
             return True
-        if not download.is_current or not self._transfers.can_move(gradient):
+        if not download.is_current or not storages.is_alone(gradient):
             return not download.may_be_repeated
-        storages.rebind(gradient, self._home)
+        storages.rebind(gradient, self._home.storage)
         del gradient  # it would count as the script's
         if not self._forecast.was_shown and download.copy.is_owners_turn():
             private = self._gradients.clipping.deferred.keep(self._parameter(), self._forecast.show)

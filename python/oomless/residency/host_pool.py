@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from oomless.residency.host_memory import HostFullError
-from oomless.residency.transfers import Copy, Transfers
+from oomless.residency.transfers import Copy, Event, Transfers
 
 _ALIGNMENT, _LARGEST_GROWTH, _POOL_PER_GROWTH = 256, 256 << 20, 16
 
@@ -24,7 +24,7 @@ class _Segment:
         self.size: int = on_host.numel()
         self.used = 0
         self.leases: set[int] = set()
-        self.last_upload: torch.cuda.Event | None = None  # one stream has them all, so it stands for the earlier ones
+        self.last_upload: Event | None = None  # one stream has them all, so it stands for the earlier ones
 
 
 class Lease:

@@ -10,24 +10,48 @@ import contextlib
 import functools
 import threading
 import weakref
-from typing import Callable, Iterator, Protocol
+from typing import Callable, Iterable, Iterator, Protocol
 
 import torch
+from torch import Tensor
 
 from oomless import hooks
+from oomless.residency.home import Home
+from oomless.residency.transfers import Copy, Transfers
 from oomless.runtime.runtime import Runtime
 from oomless.runtime.targets import Targets
+
+# Starting copies costs the host as much as one of them, so they start in batches of this share of the window.
+_BATCHES_IN_WINDOW = 8
 
 
 class Prefetchable(Protocol):
     def bytes_to_fetch(self) -> int: ...
-    def prefetch(self) -> None: ...
+    def source(self) -> Home | None:
+        """None if there is nothing to upload."""
+
+    def expect(self, upload: Copy) -> None: ...
     def cancel_prefetch(self) -> None: ...
 
 
+def prefetch(transfers: Transfers, items: Iterable[Prefetchable]) -> None:
+    """They are distinct."""
+    by_card: dict[torch.device, tuple[list[Prefetchable], list[Tensor]]] = {}
+    for item in items:
+        home = item.source()
+        if home is not None:
+            wanting, sources = by_card.setdefault(home.device, ([], []))
+            wanting.append(item)
+            sources.append(home.on_host)
+    for device, (wanting, sources) in by_card.items():
+        for item, upload in zip(wanting, transfers.upload_all(sources, device).split()):
+            item.expect(upload)
+
+
 class _Pass:
-    def __init__(self, is_backward: bool) -> None:
-        self.is_backward, self.is_open = is_backward, True
+    def __init__(self, transfers: Transfers, is_backward: bool, window: int) -> None:
+        self._transfers, self.is_backward, self.is_open = transfers, is_backward, True
+        self._window, self._batch_bytes = window, window // _BATCHES_IN_WINDOW
         self.asked: list[weakref.ref[Prefetchable]] = []
         self.expected: list[weakref.ref[Prefetchable]] = []
         self.when_done: list[Callable[[], None]] = []
@@ -35,43 +59,52 @@ class _Pass:
         self._ahead: dict[Prefetchable, int] = {}  # how often each comes between position and frontier
         self._sizes: dict[Prefetchable, int] = {}
 
-    def advance(self, item: Prefetchable, window: int) -> None:
-        reference = weakref.ref(item)
+    def advance(self, item: Prefetchable) -> None:
+        reference, ahead, passed = weakref.ref(item), self._ahead, [item]
         self.asked.append(reference)
         try:
             position = self.expected.index(reference, self._position) + 1
         except ValueError:
             position = self._position
-        passed = [item]
-        for earlier in self.expected[self._position : min(position, self._frontier)]:
-            passed += self._leave(earlier())
-        self._position, self._frontier = position, max(position, self._frontier)
-        while self._frontier < len(self.expected) and self._enter(self.expected[self._frontier](), window):
-            self._frontier += 1
-        for earlier_item in passed:
-            if earlier_item not in self._ahead:
-                earlier_item.cancel_prefetch()
+        for reference in self.expected[self._position : min(position, self._frontier)]:
+            earlier = reference()
+            if earlier is not None:
+                ahead[earlier] -= 1
+                if not ahead[earlier]:
+                    del ahead[earlier]
+                    self._bytes -= self._sizes.pop(earlier)
+                    if earlier is not item:
+                        passed.append(earlier)
+        self._position = position
+        if position >= self._frontier or self._bytes + self._batch_bytes <= self._window:
+            self._frontier = max(position, self._frontier)
+            with self._transfers.unseen():
+                self._fill_window()
+        for earlier in passed:
+            if earlier not in ahead:
+                earlier.cancel_prefetch()
 
-    def _leave(self, item: Prefetchable | None) -> list[Prefetchable]:
-        if item is None:
-            return []
-        self._ahead[item] -= 1
-        if not self._ahead[item]:
-            del self._ahead[item]
-            self._bytes -= self._sizes.pop(item)
-        return [item]
-
-    def _enter(self, item: Prefetchable | None, window: int) -> bool:
-        if item is not None:
-            if item not in self._ahead:
+    def _fill_window(self) -> None:
+        ahead, expected = self._ahead, self.expected
+        batch: list[Prefetchable] = []
+        full_at = self._bytes + self._batch_bytes
+        while self._frontier < len(expected):
+            item = expected[self._frontier]()
+            if item in ahead:
+                ahead[item] += 1
+            elif item is not None:
                 size = item.bytes_to_fetch()
-                if self._bytes and self._bytes + size > window:
-                    return False
-                self._ahead[item], self._sizes[item] = 0, size
+                if self._bytes and self._bytes + size > self._window:
+                    break
+                if batch and self._bytes >= full_at:  # its first tensor waits for its last
+                    prefetch(self._transfers, batch)
+                    batch, full_at = [], self._bytes + self._batch_bytes
+                ahead[item], self._sizes[item] = 1, size
                 self._bytes += size
-                item.prefetch()
-            self._ahead[item] += 1
-        return True
+                batch.append(item)
+            self._frontier += 1
+        if batch:
+            prefetch(self._transfers, batch)
 
     def close(self) -> None:
         self.is_open = False
@@ -91,7 +124,7 @@ class Schedule:
     def __init__(self, runtime: Runtime) -> None:
         self.window = 0  # bytes that may be prefetched, though one tensor always is
         self.outbound = 0  # bytes of gradients that may be leaving; a forward pass has their room too
-        self._thread = _Thread()
+        self._transfers, self._thread = runtime.service(Transfers), _Thread()
         self._backward_passes: list[_Pass] = []
         # By the first tensor that a forward pass, or a backward pass, asked for.
         self._orders: list[weakref.WeakKeyDictionary[Prefetchable, list[weakref.ref[Prefetchable]]]] = [
@@ -108,7 +141,7 @@ class Schedule:
             return item.cancel_prefetch()
         if not current.asked:
             current.expected = self._orders[current.is_backward].get(item, [])
-        current.advance(item, self.window + (0 if current.is_backward else self.outbound))
+        current.advance(item)
 
     def at_end_of_backward(self, action: Callable[[], None]) -> None:
         current = self._current()
@@ -122,7 +155,7 @@ class Schedule:
             return current
         if not is_in_backward():
             return None
-        started = self._thread.current = _Pass(is_backward=True)
+        started = self._thread.current = _Pass(self._transfers, True, self.window)
         self._backward_passes.append(started)
         torch.autograd.Variable._execution_engine.queue_callback(functools.partial(self._end, started))
         return started
@@ -146,7 +179,7 @@ class Schedule:
             yield
             return
         self._end_failed_backward_passes()
-        started = self._thread.current = _Pass(is_backward=False)
+        started = self._thread.current = _Pass(self._transfers, False, self.window + self.outbound)
         try:
             yield
         finally:

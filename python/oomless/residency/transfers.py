@@ -6,6 +6,7 @@ allocator can reuse a block at once, and the peak does not depend on how far the
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from typing import ContextManager
@@ -19,6 +20,10 @@ from oomless.runtime.pause import Pause
 from oomless.runtime.runtime import Runtime
 from oomless.runtime.saving import Kept
 
+# torch.cuda's own classes and functions wrap these, at several times the cost.
+Event = torch._C._CudaEventBase
+_current_stream, _set_stream = torch._C._cuda_getCurrentStream, torch._C._cuda_setStream
+
 
 @functools.lru_cache(maxsize=None)
 def _stream(stream_id: int, device_index: int, device_type: int) -> torch.cuda.Stream:
@@ -26,26 +31,28 @@ def _stream(stream_id: int, device_index: int, device_type: int) -> torch.cuda.S
 
 
 def current_stream(card: int) -> torch.cuda.Stream:
-    """torch.cuda.current_stream takes as long as the rest of a copy."""
-    return _stream(*torch._C._cuda_getCurrentStream(card))
+    """The same object for the same stream."""
+    return _stream(*_current_stream(card))
 
 
 class Copy:
     """Copies under way. It holds their bytes on the card until the script's stream has been told to wait."""
 
-    def __init__(self, on_card: list[Tensor], owner: torch.cuda.Stream, done: torch.cuda.Event) -> None:
-        self._on_card, self._owner, self.done = on_card, owner, done
+    __slots__ = ("_card", "_on_card", "_owner", "done")
+
+    def __init__(self, on_card: list[Tensor], card: int, owner: torch.cuda.Stream, done: Event) -> None:
+        self._on_card, self._card, self._owner, self.done = on_card, card, owner, done
 
     def is_owners_turn(self) -> bool:
         """Whether the stream that started the copy is the current one."""
-        return current_stream(self._owner.device_index) is self._owner
+        return current_stream(self._card) is self._owner
 
     def finish(self) -> list[Tensor]:
         """The first call returns the bytes on the card, safe to use or to drop."""
         on_card, self._on_card = self._on_card, []
         if on_card:
             self.done.wait(self._owner)
-            user = current_stream(self._owner.device_index)
+            user = current_stream(self._card)
             if user is not self._owner:
                 self.done.wait(user)
                 for tensor in on_card:
@@ -56,84 +63,104 @@ class Copy:
         (on_card,) = self.finish()
         return on_card
 
+    def split(self) -> list[Copy]:
+        """One for each tensor, so that each can leave the card by itself."""
+        on_card, self._on_card = self._on_card, []
+        return [Copy([tensor], self._card, self._owner, self.done) for tensor in on_card]
+
     def __del__(self) -> None:
         if self._on_card:
             self.done.wait(self._owner)
 
 
-class _Unseen(threading.local):
-    """Moving a tensor is no part of the script's arithmetic, and no write. Inside itself it costs next to nothing."""
+class _Unseen:
+    """Moving a tensor is no part of the script's arithmetic, and no write."""
+
+    __slots__ = ("_bypassed", "_depth", "_pause", "_plain", "_without_inference")
 
     def __init__(self, pause: Pause) -> None:
         self._pause, self._depth = pause, 0
-        self._guards: list[ContextManager[object]] = []
+        self._bypassed, self._plain = interposer.bypassed(), torch._C.DisableTorchFunction()
+        self._without_inference: contextlib.ExitStack | None = None
 
     def __enter__(self) -> None:
         self._depth += 1
         if self._depth == 1:
-            self._guards = [self._pause, interposer.bypassed(), torch._C.DisableTorchFunction()]
+            self._pause.pauses += 1
+            self._bypassed.__enter__()
+            self._plain.__enter__()
             if torch.is_inference_mode_enabled():
-                self._guards += torch.inference_mode(False), torch.no_grad()
-            for guard in self._guards:
-                guard.__enter__()
+                self._without_inference = stack = contextlib.ExitStack()
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(torch.no_grad())
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._depth -= 1
-        while self._guards and not self._depth:
-            self._guards.pop().__exit__(None, None, None)
+        if not self._depth:
+            if self._without_inference is not None:
+                with interposer.staying_as_it_is():
+                    self._without_inference.close()
+                self._without_inference = None
+            self._plain.__exit__(None, None, None)
+            self._bypassed.__exit__(None, None, None)
+            self._pause.pauses -= 1
+
+
+class _Thread(threading.local):
+    def __init__(self, pause: Pause) -> None:
+        self.unseen = _Unseen(pause)
 
 
 class Transfers:
     def __init__(self, runtime: Runtime) -> None:
         self.host = runtime.service(HostMemory)
-        self._unseen = _Unseen(runtime.service(Pause))
-        self._streams: dict[tuple[int, bool], torch.cuda.Stream] = {}
+        self._thread = _Thread(runtime.service(Pause))
+        self._streams: dict[tuple[int, bool], tuple[torch.cuda.Stream, tuple[int, int, int]]] = {}
 
     def unseen(self) -> ContextManager[None]:
-        return self._unseen
+        return self._thread.unseen
 
-    def _start(
-        self, on_card: list[Tensor], on_host: list[Tensor], outbound: bool, after: torch.cuda.Event | None
-    ) -> Copy:
+    def _start(self, on_card: list[Tensor], on_host: list[Tensor], outbound: bool, after: Event | None) -> Copy:
         """They are on one card."""
         card = on_card[0].get_device()
         if torch._C._cuda_getDevice() != card:
             with torch.cuda.device(card):
                 return self._start(on_card, on_host, outbound, after)
         if (card, outbound) not in self._streams:
-            self._streams[card, outbound] = torch.cuda.Stream()
-        owner, side, event = current_stream(card), self._streams[card, outbound], torch.cuda.Event()
+            made = torch.cuda.Stream()
+            self._streams[card, outbound] = made, (made.stream_id, made.device_index, made.device_type)
+        (side, side_id), owner_id, event = self._streams[card, outbound], _current_stream(card), Event()
+        owner = _stream(*owner_id)
         event.record(owner)
         event.wait(side)
         if after is not None:
             after.wait(side)
-        torch.cuda.set_stream(side)
+        _set_stream(*side_id)
         try:
             for target, source in zip(on_host, on_card) if outbound else zip(on_card, on_host):
-                target.copy_(source, non_blocking=True)
+                target.copy_(source, True)  # without blocking
         finally:
-            torch.cuda.set_stream(owner)
+            _set_stream(*owner_id)
         event.record(side)  # the wait above stays one for the earlier record
-        return Copy(on_card, owner, event)
+        return Copy(on_card, card, owner, event)
 
-    def download(self, storage: UntypedStorage, on_host: Tensor, after: torch.cuda.Event | None = None) -> Copy:
+    def download(self, storage: UntypedStorage, on_host: Tensor, after: Event | None = None) -> Copy:
         """`after` ends a copy that read `on_host`, and the script's stream may not have waited for it."""
-        with self._unseen:
-            return self._start([storages.bytes_of(storage)], [on_host], outbound=True, after=after)
+        with self._thread.unseen:
+            return self._start([storages.bytes_of(storage)], [on_host], True, after)
 
-    def upload(self, on_host: Tensor, device: torch.device, after: torch.cuda.Event | None = None) -> Copy:
+    def upload(self, on_host: Tensor, device: torch.device, after: Event | None = None) -> Copy:
         """`after` ends a copy that wrote `on_host`, and the script's stream may not have waited for it."""
-        with self._unseen:
-            return self._start([torch.empty_like(on_host, device=device)], [on_host], outbound=False, after=after)
+        with self._thread.unseen:
+            return self._start([torch.empty_like(on_host, device=device)], [on_host], False, after)
 
     def download_all(self, on_card: list[Tensor], on_host: list[Tensor]) -> Copy:
-        with self._unseen:
-            return self._start(on_card, on_host, outbound=True, after=None)
+        with self._thread.unseen:
+            return self._start(on_card, on_host, True, None)
 
     def upload_all(self, on_host: list[Tensor], device: torch.device) -> Copy:
-        with self._unseen:
-            on_card = [torch.empty_like(one, device=device) for one in on_host]
-            return self._start(on_card, on_host, outbound=False, after=None)
+        with self._thread.unseen:
+            return self._start([torch.empty_like(one, device=device) for one in on_host], on_host, False, None)
 
     def pinned(self, count: int) -> Tensor:
         """For a passing copy. PyTorch reuses it only once the copies that it has seen are done.
@@ -151,11 +178,7 @@ class Transfers:
         return lambda: self.upload(on_host, device, copy.done).result()
 
     def can_move(self, tensor: Tensor) -> bool:
-        """Whether the tensor is all of its storage, and no view would be left behind."""
-        if not tensor.is_cuda or not storages.is_dense(tensor) or tensor._base is not None:
-            return False
-        storage = tensor.untyped_storage()
-        return 0 < storages.size_of(tensor) == storage.nbytes() and storages.holders(storage) == 1
+        return tensor.is_cuda and storages.is_dense(tensor) and storages.is_alone(tensor)
 
     def evict(self, tensor: Tensor) -> Copy:
         """Moves the tensor to the host. Its memory on the card goes, and it may be used, once the copy is finished."""

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import weakref
-from typing import ContextManager, Iterator, Sequence
+from typing import ContextManager, Iterable, Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Module
 
 from oomless import hooks, nested
-from oomless.residency.schedule import Schedule
+from oomless.residency.home import Home
+from oomless.residency.schedule import Schedule, prefetch
 from oomless.residency.transfers import Copy, Transfers
 from oomless.runtime import graphs, storages
 from oomless.runtime.runtime import Runtime
@@ -20,16 +20,22 @@ from oomless.runtime.saving import Kept, Saved, Saving
 from oomless.runtime.targets import Args, Call, Kwargs, Targets
 from oomless.runtime.writes import Watcher, Writes
 
+# A dispatch mode, such as a tape, would take longer over each move than the move itself.
+_below_modes = torch._C._DisableTorchDispatch
+_PLAIN = (torch.nn.Parameter, Tensor)
+
 
 class OffloadedWeight(Watcher):
     def __init__(self, weights: Weights, tensor: Tensor, read_only: bool) -> None:
-        self._weights, self._transfers = weights, weights.transfers
+        self._weights, self._transfers, self._writes = weights, weights.transfers, weights.writes
         key, by_tensor = id(tensor), weights.by_tensor
         self._tensor = weakref.ref(tensor, lambda _: by_tensor.pop(key, None))
         self._read_only, self._is_floating = read_only, tensor.is_floating_point()
         if not self._transfers.host.holds(tensor):
             self._transfers.evict(tensor).finish()
         self.home: UntypedStorage = tensor.untyped_storage()
+        with self._transfers.unseen():
+            self._place = Home(self._transfers.host, self.home, tensor)
         self.size: int = self.home.nbytes()
         self.is_dirty = False
         self.users = 0
@@ -37,74 +43,88 @@ class OffloadedWeight(Watcher):
         self._arrived: Tensor | None = None  # a copy that is not bound to the tensor
         self._views: dict[int, weakref.ref[Tensor]] = {}
         self._on_card: UntypedStorage | None = None
+        self._at_home: Tensor | None = None  # as the tensor was before it was bound to its copy
         self._version = 0
 
     def is_at_home(self, tensor: Tensor) -> bool:
         """False once the script has assigned other memory to the tensor's `.data`."""
-        return self._on_card is not None or storages.identity(tensor) == self.home._cdata
+        return self._on_card is not None or storages.identity(tensor) == self._place.key
 
     def bytes_to_fetch(self) -> int:
         return self.size
 
-    def prefetch(self) -> None:
-        if self._on_card is None and self._upload is None and self._arrived is None:
-            self._upload = self._transfers.upload(self._transfers.host.on_host(self.home), self.home.device)
-            self._weights.writes.watch(self.home, self)
+    def source(self) -> Home | None:
+        return self._place if self._on_card is None and self._upload is None and self._arrived is None else None
+
+    def expect(self, upload: Copy) -> None:
+        self._upload = upload
+        self._writes.watch_own(self.home, self)
 
     def cancel_prefetch(self) -> None:
         self._upload = self._arrived = None
         if self._on_card is None:
-            self._weights.writes.unwatch(self.home, self)
+            self._writes.unwatch(self.home, self)
+
+    def _await_arrival(self) -> Tensor:
+        if self._arrived is None:
+            if self._upload is None:
+                prefetch(self._transfers, [self])
+            assert self._upload is not None
+            self._arrived, self._upload = self._upload.result(), None
+        return self._arrived
 
     def fetch(self) -> Tensor:
         """Its present bytes, on the card."""
-        self.prefetch()
-        if self._upload is not None:
-            self._arrived, self._upload = self._upload.result(), None
-        arrived = self._arrived if self._on_card is None else storages.bytes_of(self._on_card)
+        arrived = self._await_arrival() if self._on_card is None else storages.bytes_of(self._on_card)
         self._weights.schedule.ask(self)
         return arrived
 
     def make_resident(self) -> None:
+        """Unseen."""
         tensor = self._tensor()
-        if tensor is None or self._on_card is not None:
-            return self._weights.schedule.ask(self)
-        if not self._read_only and storages.holders(self.home) > 1:
-            self.cancel_prefetch()  # a view of it would not see what the call writes, so the call works on the host's
-            return
-        with self._transfers.unseen():
-            self._on_card = self.fetch().untyped_storage()
-            self._arrived = None
-            storages.rebind(tensor, self._on_card)
-        self._version = storages.version_of(tensor)
-        self._weights.saving.cached[self._on_card._cdata] = self
-        for storage in (self.home, self._on_card):
-            self._weights.writes.watch(storage, self)
+        if tensor is not None and self._on_card is None:
+            if not self._read_only and storages.holders(self.home) > 1:
+                self.cancel_prefetch()  # a view would not see what the call writes, so the call works on the host's
+                return
+            arrived, self._arrived = self._await_arrival(), None
+            on_card = self._on_card = arrived.untyped_storage()
+            self._at_home, self._version = storages.data_of(tensor), storages.version_of(tensor)
+            self._place.bind(tensor, arrived)
+            self._weights.saving.cached[on_card._cdata] = self
+            self._writes.watch_own(on_card, self)
+        self._weights.schedule.ask(self)
 
     def evict(self, even_if_viewed: bool = False) -> None:
-        """Unless a view of the copy is alive, which is tried again later."""
+        """Unseen. Unless a view of the copy is alive, which is tried again later."""
         tensor, on_card = self._tensor(), self._on_card
         if on_card is None or (self.users and not even_if_viewed):
             return
-        is_bound = tensor is not None and storages.identity(tensor) == on_card._cdata
-        views = [reference() for reference in self._views.values()]
-        views = [v for v in views if v is not None and v is not tensor and storages.identity(v) == on_card._cdata]
+        key = on_card._cdata
+        is_bound = tensor is not None and storages.identity(tensor) == key
+        views = self._living_views(tensor, key) if self._views else []
         if storages.holders(on_card) > is_bound + len(views) and not even_if_viewed:
             self._weights.pending_evictions[id(self)] = self
             return
         self._weights.pending_evictions.pop(id(self), None)
-        del self._weights.saving.cached[on_card._cdata]
-        self._on_card = None
-        for storage in (self.home, on_card):
-            self._weights.writes.unwatch(storage, self)
+        del self._weights.saving.cached[key]
+        at_home, self._at_home, self._on_card = self._at_home, None, None
+        self._writes.unwatch(self.home, self)
+        self._writes.unwatch(on_card, self)
         was_written = self.is_dirty or (tensor is not None and storages.version_of(tensor) != self._version)
-        with self._transfers.unseen():
-            if was_written or not self._read_only:
-                self._transfers.download(on_card, self._transfers.host.on_host(self.home)).finish()
-            for one in [tensor, *views] if is_bound else views:
-                storages.rebind(one, self.home)
+        if was_written or not self._read_only:
+            self._transfers.download(on_card, self._transfers.host.on_host(self.home)).finish()
+        if is_bound and storages.geometry(tensor) == storages.geometry(at_home):
+            storages.set_data(tensor, at_home)
+        elif is_bound:
+            views.append(tensor)
+        for view in views:
+            storages.rebind(view, self.home)
         self.is_dirty = False
         self._views.clear()
+
+    def _living_views(self, tensor: Tensor | None, key: int) -> list[Tensor]:
+        views = (reference() for reference in self._views.values())
+        return [view for view in views if view is not None and view is not tensor and storages.identity(view) == key]
 
     def adopt(self, view: Tensor) -> None:
         for one in (view, view._base):
@@ -114,11 +134,12 @@ class OffloadedWeight(Watcher):
     def before_write(self, storage: UntypedStorage) -> None:
         if storage._cdata == self.home._cdata:  # through a view that was taken while it was not resident
             self._upload = self._arrived = None
-            self.evict(even_if_viewed=True)
+            with self._transfers.unseen():
+                self.evict(even_if_viewed=True)
         else:
-            self._weights.writes.unwatch(self.home, self)
-            self._weights.writes.announce_storage(self.home)
-            self._weights.writes.watch(self.home, self)
+            self._writes.unwatch(self.home, self)
+            self._writes.announce_storage(self.home)
+            self._writes.watch_own(self.home, self)
             self.is_dirty = True
 
     def fears_foreign_code(self) -> bool:
@@ -153,8 +174,10 @@ class Weights:
         return contextlib.nullcontext()
 
     def retry_evictions(self) -> None:
-        for weight in list(self.pending_evictions.values()):
-            weight.evict()
+        if self.pending_evictions:
+            with self.transfers.unseen():
+                for weight in list(self.pending_evictions.values()):
+                    weight.evict()
 
     def find(self, tensor: Tensor) -> OffloadedWeight | None:
         weight = self.by_tensor.get(id(tensor))
@@ -176,22 +199,23 @@ class Weights:
         return weight
 
     def call(self, weights: Sequence[OffloadedWeight], call: Call, args: Args, kwargs: Kwargs) -> object:
-        """With those weights on the card."""
+        """With those weights, which are distinct, on the card."""
         self.retry_evictions()
         first_node = torch._C._autograd._get_sequence_nr()
-        for weight in weights:
-            weight.prefetch()
-        for weight in weights:
-            weight.make_resident()
-            weight.users += 1
+        with self.transfers.unseen(), _below_modes():
+            prefetch(self.transfers, weights)
+            for weight in weights:
+                weight.make_resident()
+                weight.users += 1
         try:
-            with self.saving.packing(lambda _: None) if self.saving.may_hook() else contextlib.nullcontext():
+            with self.saving.packing() if self.saving.may_hook() else contextlib.nullcontext():
                 result = call(*args, **kwargs)
         finally:
-            for weight in weights:
-                weight.users -= 1
-                weight.evict()
-        if any(id(weight) in self.pending_evictions for weight in weights):
+            with self.transfers.unseen(), _below_modes():
+                for weight in weights:
+                    weight.users -= 1
+                    weight.evict()
+        if self.pending_evictions and any(id(weight) in self.pending_evictions for weight in weights):
             # A custom function may keep a weight in an attribute, as those of bitsandbytes do.
             for function in graphs.custom_functions(nested.tensors_in(result), first_node):
                 self.saving.adopt(nested.tensors_in(vars(function)))
@@ -199,7 +223,21 @@ class Weights:
         return result
 
 
-def weights_in(module: Module, recurse: bool) -> Iterator[Tensor]:
-    for tensor in itertools.chain(module.parameters(recurse), module.buffers(recurse)):
-        if not torch.nn.parameter.is_lazy(tensor):
-            yield from storages.parts_of(tensor)
+def weights_in(module: Module, recurse: bool) -> Iterable[Tensor]:
+    """Each once. Module.parameters takes several times as long, and this runs in every call of a block."""
+    found: dict[int, Tensor] = {}
+    modules, seen = [module], {id(module)}
+    while modules:
+        part = modules.pop()
+        for tensors in (part._parameters, part._buffers):
+            for tensor in tensors.values() if tensors else ():
+                if type(tensor) in _PLAIN:
+                    found[id(tensor)] = tensor
+                elif tensor is not None and not torch.nn.parameter.is_lazy(tensor):
+                    found.update((id(one), one) for one in storages.parts_of(tensor))
+        if recurse and part._modules:
+            for child in reversed(list(part._modules.values())):
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append(child)
+    return found.values()

@@ -8,8 +8,9 @@ starts.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
-from typing import Callable, ContextManager
+from typing import Callable, ContextManager, Iterator
 
 import torch
 
@@ -21,6 +22,15 @@ _KEYS = torch._C.DispatchKeySet(_KEY)
 arm: Callable[[bool], None] = functools.partial(torch._C._dispatch_tls_set_dispatch_key_included, _KEY)
 # A context in which no interposed kernel runs.
 bypassed: Callable[[], ContextManager[None]] = functools.partial(torch._C._ExcludeDispatchKeyGuard, _KEYS)
+
+
+@contextlib.contextmanager
+def staying_as_it_is() -> Iterator[None]:
+    """Around the end of an inference mode, which puts back the dispatch keys that the thread had at its start."""
+    is_armed = torch._C._dispatch_tls_is_dispatch_key_included(_KEY)
+    yield
+    arm(is_armed)
+
 
 _libraries: dict[str, torch._C._DispatchModule] = {}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import threading
 import weakref
 from typing import Callable, Iterable, Iterator, Protocol
@@ -40,12 +41,13 @@ class ModifiedError(RuntimeError):
 class Saved(weakref.ref, Watcher):
     """One saved tensor. It is a weak reference to that, so that an assignment to the tensor's `.data` can find it."""
 
+    _source: Kept | None = None
+    _other: Kept | None = None
+    _original: StorageWeakRef | None = None
+
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor  # until `hold` or `displace`: an output would keep its own graph alive
         self._version, self._next_node = storages.version_of(tensor), _next_node_number()
-        self._source: Kept | None = None
-        self._other: Kept | None = None
-        self._original: StorageWeakRef | None = None
 
     def hold(self) -> Saved:
         """Keeps the tensor where it is."""
@@ -125,8 +127,7 @@ class _Hooks(saved_tensors_hooks):
         self.is_ours = is_ours  # and so are all those further out
 
 
-def _unpack(kept: Kept) -> Tensor:
-    return kept()
+_unpack: Callable[[Kept], Tensor] = operator.methodcaller("__call__")
 
 
 class _Thread(threading.local):
@@ -188,18 +189,18 @@ class Saving:
         return functools.partial(pair.unpack_hook, pair.pack_hook(tensor))
 
     @contextlib.contextmanager
-    def packing(self, pack: Pack, drops: bool = False) -> Iterator[None]:
-        outer, is_ours = self.innermost(), self.is_free()
+    def packing(self, pack: Pack | None = None, drops: bool = False) -> Iterator[None]:
+        outer, is_ours, cached = self.innermost(), self.is_free(), self.cached
+        has_storage, identity = torch._C._has_storage, storages.identity
 
         def keep(tensor: Tensor) -> Kept:
-            cached = self.cached.get(storages.identity(tensor)) if self.cached and storages.is_dense(tensor) else None
-            if self.cached and storages.wraps_others(type(tensor)):
+            if cached and type(tensor) is not Tensor and storages.wraps_others(type(tensor)):
                 self.adopt(storages.parts_of(tensor))
-            if cached is not None:
+            elif cached and has_storage(tensor) and identity(tensor) in cached and storages.is_dense(tensor):
                 if is_ours:
-                    return cached.save(tensor)
+                    return cached[identity(tensor)].save(tensor)
                 tensor = tensor.detach()  # the weight itself is about to go back to the host
-            return pack(tensor) or self.keep(tensor, outer)
+            return (pack and pack(tensor)) or (Saved(tensor).hold() if outer is None else self.keep(tensor, outer))
 
         pair = _Hooks(keep, drops or self.is_dropping(), is_ours)
         pair.__enter__()

@@ -12,6 +12,7 @@ Geometry = Tuple[torch.dtype, torch.Size, Tuple[int, ...], int]
 
 _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
 set_data: Callable[[Tensor, Tensor], None] = Tensor.__base__.data.__set__  # past the hook in saving.py
+data_of: Callable[[Tensor], Tensor] = Tensor.__base__.data.__get__
 gradient_of: Callable[[Tensor], Tensor] = Tensor.__base__.grad.__get__  # or None; past the hook in deferred.py
 
 
@@ -74,6 +75,16 @@ def version_of(tensor: Tensor) -> int:
 def holders(storage: UntypedStorage) -> int:
     """How many tensors use it."""
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def is_alone(tensor: Tensor) -> bool:
+    """Whether a dense tensor is all of its storage, so that moving it would leave no view behind."""
+    storage = tensor.untyped_storage()
+    return (
+        tensor._base is None
+        and 0 < tensor.numel() * tensor.element_size() == storage.nbytes()
+        and holders(storage) == 1
+    )
 
 
 def rebind(tensor: Tensor, storage: UntypedStorage, place: Geometry | None = None) -> None:

@@ -100,6 +100,7 @@ class _Watched(StorageWeakRef):
 class Writes:
     def __init__(self, runtime: Runtime) -> None:
         self._watched: dict[int, _Watched] = {}
+        self._owners: dict[int, Watcher] = {}
         self._pause = runtime.service(Pause)
         self.managed_by_fsdp: dict[int, StorageWeakRef] = {}
         self.stays_armed = 0  # others that need the interposer
@@ -119,17 +120,30 @@ class Writes:
         interposer.arm(True)
         return watched
 
+    def watch_own(self, storage: UntypedStorage, watcher: Watcher) -> None:
+        """Quicker, for a watcher that keeps the storage alive until it calls `unwatch`."""
+        if self._owners.setdefault(storage._cdata, watcher) is not watcher:
+            self.watch(storage, watcher)
+        _interpose_writers()
+        interposer.arm(True)
+
     def unwatch(self, storage: UntypedStorage, watcher: Watcher) -> None:
-        watched = self._watched.get(storage._cdata)
-        if watched is not None:
-            watched.forget(id(watcher))
+        key = storage._cdata
+        if self._owners.get(key) is watcher:
+            del self._owners[key]
+        if key in self._watched:
+            self._watched[key].forget(id(watcher))
 
     def is_idle(self) -> bool:
-        return not self._watched and not self.stays_armed
+        return not (self._watched or self._owners or self.stays_armed)
+
+    def _is_watched(self, tensor: Tensor) -> bool:
+        key = storages.identity(tensor) if _has_storage(tensor) else None
+        return key in self._watched or key in self._owners
 
     def announce(self, tensor: Tensor) -> None:
         """Says that the tensor is about to be written."""
-        if _has_storage(tensor) and storages.identity(tensor) in self._watched:
+        if self._is_watched(tensor):
             self.announce_storage(tensor.untyped_storage())
 
     def announce_storage(self, storage: UntypedStorage) -> None:
@@ -139,7 +153,7 @@ class Writes:
                     watcher.before_write(storage)
 
     def announce_foreign_code(self, tensor: Tensor) -> None:
-        if torch._C._has_storage(tensor) and storages.identity(tensor) in self._watched:
+        if self._is_watched(tensor):
             with torch._C.DisableTorchFunction():
                 storage = tensor.untyped_storage()
             for watcher in self._watchers(storage):
@@ -151,16 +165,17 @@ class Writes:
     def _watchers(self, storage: UntypedStorage) -> list[Watcher]:
         watched = self._watched.get(storage._cdata)
         watchers = [reference() for reference in list(watched.watchers.values())] if watched else []
-        return [watcher for watcher in watchers if watcher is not None]
+        return [watcher for watcher in (self._owners.get(storage._cdata), *watchers) if watcher is not None]
 
     def _take_watchers(self, storage: UntypedStorage) -> list[Watcher]:
         watchers = self._watchers(storage)
         self._watched.pop(storage._cdata, None)
+        self._owners.pop(storage._cdata, None)
         return watchers
 
     def _collective(self, start: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         """Their schemas do not say what they write."""
-        for tensor in filter(storages.is_dense, nested.tensors_in((args, kwargs)) if self._watched else ()):
+        for tensor in filter(storages.is_dense, () if self.is_idle() else nested.tensors_in((args, kwargs))):
             storage = tensor.untyped_storage()
             with self._pause:
                 for watcher in [] if storage._cdata in self.managed_by_fsdp else self._take_watchers(storage):

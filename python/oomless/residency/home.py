@@ -1,0 +1,44 @@
+"""A tensor's lasting place in host memory, and the quick way between that and a copy on the card."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from oomless.residency.host_memory import HostMemory
+from oomless.runtime import storages
+
+_COPIED_AS_THEY_ARE = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Home:
+    """Copies are made in the tensor's own form, so that one can take its place with no view in between.
+
+    The caller keeps these methods from the script's modes and subclasses.
+    """
+
+    __slots__ = ("_form", "device", "key", "on_host", "storage")
+
+    def __init__(self, host: HostMemory, storage: UntypedStorage, like: Tensor) -> None:
+        self.storage, self.key, self.device = storage, storage._cdata, storage.device
+        self.on_host = host.on_host(storage)
+        self._form: storages.Geometry | None = None
+        if like.dtype in _COPIED_AS_THEY_ARE and like.is_contiguous() and not like.is_inference():
+            self._form = storages.geometry(like)
+            self.on_host = storages.view_of(self.on_host.untyped_storage(), self._form)
+
+    def _has_form(self, tensor: Tensor) -> bool:
+        return storages.geometry(tensor) == self._form and not tensor.is_inference()
+
+    def bind(self, tensor: Tensor, arrived: Tensor) -> None:
+        """To an upload of `on_host`."""
+        if self._has_form(tensor):
+            storages.set_data(tensor, arrived)
+        else:
+            storages.rebind(tensor, arrived.untyped_storage())
+
+    def source_of(self, tensor: Tensor) -> Tensor:
+        """All of the tensor's storage, in the form of `on_host`."""
+        if self._has_form(tensor):
+            return storages.data_of(tensor)
+        return storages.view_of(tensor.untyped_storage(), storages.geometry(self.on_host))
