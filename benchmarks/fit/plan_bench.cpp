@@ -1,5 +1,5 @@
 // The planner alone, on a saved trace. Prints JSON.
-//   oomless_plan_bench search TRACE SIZE [--exact]    the plan for a capacity, unconfirmed, and the time to find it
+//   oomless_plan_bench search TRACE SIZE [--exact|--disk]  the plan for a capacity, unconfirmed, and its search time
 //   oomless_plan_bench price TRACE CARD [ID=TARGET...]  the time model's figures, for the run and for those fixes
 #include <fmt/format.h>
 
@@ -25,7 +25,8 @@ void search(trace::Trace& trace, Words words) {
   const analysis::Result result = analysis::analyse(trace);
   const std::clock_t start = std::clock();
   const plan::Proposal proposal =
-      plan::Planner(trace, result, {words.back() == "--exact"}).propose(trace.card.capacity);
+      plan::Planner(trace, result, {words.back() == "--exact", words.back() == "--disk" ? "." : ""})
+          .propose(trace.card.capacity);
   const double seconds = static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
   std::size_t events = 0;
   for (const trace::Process& process : trace.processes) events += process.events.size();

@@ -36,23 +36,6 @@ struct Track {
   MemoryModel model;
 };
 
-// A script that builds its models on the host and then moves them has given that memory back when it trains.
-Bytes host_bytes_of_setup_alone(const std::deque<Track>& tracks) {
-  std::optional<Bytes> least;
-  for (const Track& track : tracks) {
-    Bytes level = 0, peak = 0, peak_in_training = 0;
-    bool is_training = false;
-    for (const trace::Event& event : track.survey.process.events) {
-      if (event.kind == trace::Event::Kind::host) level = event.bytes;
-      is_training = is_training || event.phase == trace::Phase::backward || event.step > 1;
-      peak = std::max(peak, level);
-      peak_in_training = is_training ? std::max(peak_in_training, level) : level;
-    }
-    least = std::min(least.value_or(peak), peak - peak_in_training);
-  }
-  return least.value_or(0);
-}
-
 bool concerns(const Candidate& candidate, std::string_view id, std::string_view module) {
   if (std::ranges::find(candidate.companions, id, &Fix::id) != candidate.companions.end()) return true;
   if (candidate.fix.id != id) return false;
@@ -67,8 +50,8 @@ bool concerns(const Candidate& candidate, std::string_view id, std::string_view 
 struct Planner::State {
   const trace::Trace& trace;
   Bytes outside = 0;
-  std::optional<Bytes> host_room;  // per process
-  int ranks = 1;                   // on one node
+  std::optional<HostRoom> host_room;
+  int ranks = 1;  // on one node
   std::deque<Track> tracks;
   Work unplanned;
   std::optional<Search> search;
@@ -102,9 +85,10 @@ Planner::Planner(const trace::Trace& trace, const analysis::Result& result, cons
   }
   state.unplanned.seconds = std::max(state.unplanned.seconds, kLaunchSeconds);
   state.ranks = std::max(state.ranks / analysis::placement_of(trace).nodes, 1);
-  if (result.host.limit) {
-    const Bytes held = result.host.peak - state.ranks * host_bytes_of_setup_alone(state.tracks);
-    state.host_room = std::max<Bytes>(*result.host.limit - held, 0) / state.ranks;
+  for (const Track& track : state.tracks) {
+    if (!result.host.limit) break;
+    const HostRoom room = host_room_of(track.survey.process, (*result.host.limit - result.host.peak) / state.ranks);
+    state.host_room = room.within(state.host_room.value_or(room));
   }
   state.slack = budget / 50;
   state.start_search();
@@ -152,12 +136,12 @@ void Planner::State::start_search() {
       choice.effects.emplace_back(&track.model, track.model.add(candidate.effect));
     }
   }
-  search.emplace(std::move(models), std::move(choices), unplanned);
+  search.emplace(Selection(std::move(models), std::move(choices), unplanned));
 }
 
 // Greed would fill the host with what could go to disk, and leave no room for what could not.
 void Planner::State::leave_room_on_host(Bytes budget) {
-  const std::vector<Choice>& choices = search->choices();
+  const std::vector<Choice>& choices = search->selection().choices();
   const Candidate* leanest = nullptr;
   for (const Choice& choice : choices) {
     if (choice.candidate->effect.disk_bytes > (leanest ? leanest->effect.disk_bytes : 0)) leanest = choice.candidate;
@@ -167,13 +151,13 @@ void Planner::State::leave_room_on_host(Bytes budget) {
   const auto is_rival = [&](std::size_t choice) {
     return choices[choice].candidate->alternatives == leanest->alternatives;
   };
-  const std::vector<std::size_t> chosen = search->chosen();
+  const std::vector<std::size_t> chosen = search->selection().chosen();
   const auto rival = std::ranges::find_if(chosen, is_rival);
-  const Bytes excess = search->host_bytes() - *host_room;
+  const Bytes excess = search->selection().excess_on_host(*host_room);
   if (excess <= 0 || rival == chosen.end()) return;
   const Bytes most = std::max(choices[*rival].candidate->effect.host_bytes - excess, leanest->effect.host_bytes);
   for (std::size_t choice = 0; choice < choices.size(); ++choice) {
-    if (is_rival(choice) && choices[choice].candidate->effect.host_bytes > most) search->ban(choice);
+    if (is_rival(choice) && choices[choice].candidate->effect.host_bytes > most) search->selection().ban(choice);
   }
 }
 
@@ -191,13 +175,14 @@ Bytes Planner::State::replayed(bool with_change) {
 
 std::vector<Fix> Planner::State::chosen_fixes() {
   std::vector<Fix> fixes, companions = for_guests;
-  for (const std::size_t choice : search->chosen()) {
-    const Candidate& candidate = *search->choices()[choice].candidate;
+  for (const std::size_t choice : search->selection().chosen()) {
+    const Candidate& candidate = *search->selection().choices()[choice].candidate;
     fixes.push_back(candidate.fix);
-    for (const std::string& flag : search->choices()[choice].wanted_flags) fixes.back().options[flag] = true;
-    fixes.back().saves = search->saving({choice});
+    for (const std::string& flag : search->selection().choices()[choice].wanted_flags)
+      fixes.back().options[flag] = true;
+    fixes.back().saves = search->selection().saving({choice});
     std::ranges::copy(candidate.companions, std::back_inserter(companions));
-    for (const Choice& other : search->choices()) {
+    for (const Choice& other : search->selection().choices()) {
       if (candidate.needs_loads_offloaded && other.candidate->offloads_loads)
         companions.push_back(other.candidate->fix);
     }
@@ -213,15 +198,16 @@ std::vector<Fix> Planner::State::chosen_fixes() {
 Proposal Planner::propose(Bytes capacity) {
   State& state = *state_;
   Search& search = *state.search;
+  Selection& selection = search.selection();
   const Bytes room = std::max(capacity - state.outside, kMiB);
   Bytes needed = 0;
   state.leave_room_on_host(std::max(room - state.slack, kMiB));
   for (int replay = 0; replay < kMostReplays; ++replay) {
     const Bytes budget = std::max(room - state.slack, kMiB);
-    search.solve({budget, state.host_room});
+    if (replay == 0 || !search.tighten(budget)) search.solve({budget, state.host_room});
     needed = state.replayed(true);
-    if (needed <= room || search.peak() > budget) break;
-    state.slack = std::max(state.slack + room / 200, needed - search.peak());
+    if (needed <= room || selection.peak() > budget) break;
+    state.slack = std::max(state.slack + room / 200, needed - selection.peak());
   }
   Proposal proposal{.by_module = state.chosen_fixes()};
   proposal.plan = {shell_words(state.trace.command), state.trace.card.name, join_ranges(proposal.by_module)};
@@ -244,21 +230,25 @@ Proposal Planner::propose(Bytes capacity) {
   }
   proposal.reaches = needed <= room;
   proposal.required = needed + state.outside;
-  proposal.peak_allocated = search.peak();
-  proposal.slowdown = 1 + std::max(search.added().seconds, 0.0) / state.unplanned.seconds;
-  proposal.recomputed_flops_ratio = std::max(search.arithmetic(), 0.0);
-  proposal.host_bytes = search.host_bytes() * state.ranks;
+  proposal.peak_allocated = selection.peak();
+  proposal.slowdown = 1 + std::max(selection.added().seconds, 0.0) / state.unplanned.seconds;
+  proposal.recomputed_flops_ratio = std::max(selection.arithmetic(), 0.0);
+  proposal.host_bytes = selection.host_bytes() * state.ranks;
   return proposal;
 }
 
-void Planner::limit_host(Bytes added) { state_->host_room = std::max<Bytes>(added, 0) / state_->ranks; }
+void Planner::limit_host(Bytes added) {
+  const Bytes each = std::max<Bytes>(added, 0) / state_->ranks;
+  const HostRoom room{each, each};
+  state_->host_room = room.within(state_->host_room.value_or(room));
+}
 
 void Planner::rule_out(std::string_view id, std::string_view module) {
   if (state_->allocator_change && state_->allocator_change->fix.id == id) state_->allocator_change.reset();
   std::erase_if(state_->for_guests, [&](const Fix& fix) { return fix.id == id; });
-  Search& search = *state_->search;
-  for (std::size_t choice = 0; choice < search.choices().size(); ++choice) {
-    if (concerns(*search.choices()[choice].candidate, id, module)) search.ban(choice);
+  Selection& selection = state_->search->selection();
+  for (std::size_t choice = 0; choice < selection.choices().size(); ++choice) {
+    if (concerns(*selection.choices()[choice].candidate, id, module)) selection.ban(choice);
   }
 }
 

@@ -3,14 +3,19 @@
 
 #include <algorithm>
 #include <charconv>
+#include <map>
 #include <optional>
 #include <set>
+#include <span>
 #include <utility>
 
 #include "plan/plan.h"
 
 namespace oomless::plan {
 namespace {
+
+// A longer plan does not fit a report.
+constexpr std::size_t kMostEntriesByKind = 12;
 
 // A target, split around one of its parts that is a number.
 struct Numbered {
@@ -41,31 +46,43 @@ std::string braces_for(const std::set<int>& numbers) {
   return fmt::format("{{{}}}", fmt::join(numbers, ","));
 }
 
-std::vector<Fix> join_at(const std::vector<Fix>& fixes, int place) {
-  std::vector<std::optional<Numbered>> parts;
-  parts.reserve(fixes.size());
-  for (const Fix& fix : fixes) parts.push_back(split(fix.target, place));
-  std::vector<bool> joined(fixes.size());
+using Group = std::vector<const Fix*>;
+
+// One fix for each group, in the order of their first members. `key_of` gives nothing for a fix that stays alone.
+template <typename KeyOf, typename Join>
+std::vector<Fix> join_groups(const std::vector<Fix>& fixes, KeyOf key_of, Join join) {
+  std::vector<Group> groups;
+  std::map<std::tuple<std::string, std::string, decltype(Fix::options)>, std::size_t> numbers;
+  for (const Fix& fix : fixes) {
+    const std::optional<Fix> key = key_of(fix);
+    const std::size_t number =
+        key ? numbers.emplace(std::tuple(key->id, key->target, key->options), groups.size()).first->second
+            : groups.size();
+    groups.resize(std::max(groups.size(), number + 1));
+    groups[number].push_back(&fix);
+  }
   std::vector<Fix> result;
-  for (std::size_t first = 0; first < fixes.size(); ++first) {
-    if (joined[first]) continue;
-    Fix& fix = result.emplace_back(fixes[first]);
-    const std::optional<Numbered>& own = parts[first];
-    if (!own) continue;
-    std::set<int> numbers{own->number};
-    for (std::size_t next = first + 1; next < fixes.size(); ++next) {
-      const std::optional<Numbered>& other = parts[next];
-      if (!other || other->before != own->before || other->after != own->after || fixes[next].id != fix.id ||
-          fixes[next].options != fix.options) {
-        continue;
-      }
-      joined[next] = true;
-      numbers.insert(other->number);
-      fix.saves += fixes[next].saves;
-    }
-    fix.target = own->before + braces_for(numbers) + own->after;
+  for (const Group& group : groups) {
+    Fix& fix = result.emplace_back(*group[0]);
+    for (const Fix* other : std::span(group).subspan(1)) fix.saves += other->saves;
+    if (group.size() > 1) join(fix, group);
   }
   return result;
+}
+
+std::vector<Fix> join_at(const std::vector<Fix>& fixes, int place) {
+  const auto key_of = [&](Fix fix) -> std::optional<Fix> {
+    const std::optional<Numbered> parts = split(fix.target, place);
+    if (!parts) return std::nullopt;
+    fix.target = parts->before + "{}" + parts->after;
+    return fix;
+  };
+  return join_groups(fixes, key_of, [&](Fix& fix, const Group& group) {
+    Numbered parts;
+    std::set<int> numbers;
+    for (const Fix* one : group) numbers.insert((parts = split(one->target, place).value_or(parts)).number);
+    fix.target = parts.before + braces_for(numbers) + parts.after;
+  });
 }
 
 // "UNet.{down,up}.{0..1}.ff" has four.
@@ -105,28 +122,25 @@ std::string join_all(const std::vector<std::vector<std::string>>& targets) {
   return fmt::to_string(fmt::join(parts, "."));
 }
 
-// The same kind of module, or of run, in several places of one model.
-std::vector<Fix> join_paths(const std::vector<Fix>& fixes) {
-  std::vector<Fix> result;
-  std::vector<bool> joined(fixes.size());
-  for (std::size_t first = 0; first < fixes.size(); ++first) {
-    if (joined[first]) continue;
-    Fix& fix = result.emplace_back(fixes[first]);
-    std::vector<std::vector<std::string>> targets{parts_of(fix.target)};
-    for (std::size_t next = first + 1; next < fixes.size(); ++next) {
-      const std::vector<std::string> own = targets[0], other = parts_of(fixes[next].target);
-      if (joined[next] || fixes[next].id != fix.id || fixes[next].options != fix.options ||
-          std::min(own.size(), other.size()) < 2 || other[0] != own[0] ||
-          (other.back() != own.back() && !fix.options.contains("type"))) {
-        continue;
-      }
-      joined[next] = true;
-      targets.push_back(other);
-      fix.saves += fixes[next].saves;
+// The same kind of module, or of run, in several places of one model; or any kinds.
+std::vector<Fix> join_paths(const std::vector<Fix>& fixes, bool across_kinds) {
+  const auto key_of = [&](Fix fix) -> std::optional<Fix> {
+    const std::vector<std::string> parts = parts_of(fix.target);
+    if (parts.size() < 2) return std::nullopt;
+    fix.target = across_kinds || fix.options.contains("type") ? parts.front() : parts.front() + "." + parts.back();
+    if (across_kinds && fix.options.contains("type")) fix.options["type"] = std::string();
+    return fix;
+  };
+  return join_groups(fixes, key_of, [](Fix& fix, const Group& group) {
+    std::vector<std::vector<std::string>> targets;
+    std::set<std::string> types;
+    for (const Fix* one : group) {
+      targets.push_back(parts_of(one->target));
+      if (one->options.contains("type")) types.insert(std::get<std::string>(one->options.at("type")));
     }
-    if (targets.size() > 1) fix.target = join_all(targets);
-  }
-  return result;
+    fix.target = join_all(targets);
+    if (!types.empty()) fix.options["type"] = fmt::to_string(fmt::join(types, " or "));
+  });
 }
 
 }  // namespace
@@ -135,7 +149,8 @@ std::vector<Fix> join_ranges(std::vector<Fix> fixes) {
   std::ptrdiff_t places = 0;
   for (const Fix& fix : fixes) places = std::max(places, std::ranges::count(fix.target, '.'));
   for (int place = 0; place < places; ++place) fixes = join_at(fixes, place);
-  return join_paths(fixes);
+  fixes = join_paths(fixes, false);
+  return fixes.size() > kMostEntriesByKind ? join_paths(fixes, true) : fixes;
 }
 
 }  // namespace oomless::plan

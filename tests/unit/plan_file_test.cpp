@@ -144,5 +144,21 @@ TEST(JoinRanges, AddsSavingsAndKeepsDifferentOptionsApart) {
   EXPECT_EQ(fixes[0].saves, 3);
 }
 
+TEST(JoinRanges, JoinsKindsOfModuleOnlyInALongPlan) {
+  std::vector<Fix> fixes;
+  for (const char letter : std::string_view("abcdefghijklm")) {
+    const std::string type = letter < 'c' ? std::string(1, letter) : "z";
+    fixes.push_back({.id = letter < 'd' ? "a" : std::string(1, letter),
+                     .target = std::string("N.") + letter,
+                     .options = {{"type", type}}});
+  }
+  const std::vector<Fix> joined = join_ranges(fixes);
+  ASSERT_EQ(joined.size(), 11);
+  EXPECT_EQ(joined[0].target, "N.{a,b,c}");
+  EXPECT_EQ(std::get<std::string>(joined[0].options.at("type")), "a or b or z");
+  fixes.pop_back();
+  EXPECT_EQ(join_ranges(fixes), fixes);
+}
+
 }  // namespace
 }  // namespace oomless::plan

@@ -110,10 +110,10 @@ class ChainPlanning : public testing::Test {
     model.set(found - candidates.begin(), true);
   }
   Bytes peak() { return std::ranges::max(model.profile().stretch_peaks()); }
-  Search solved(Bytes activations, std::optional<Bytes> host) {
-    Search search({&model}, choices, survey.step_work());
+  Selection solved(Bytes activations, std::optional<HostRoom> host) {
+    Search search({{&model}, choices, survey.step_work()});
     search.solve({activations * kActivation, host});
-    return search;
+    return search.selection();
   }
 
   static constexpr double kProductFlops = 2.0 * kRows * kWidth * kWidth;
@@ -180,14 +180,14 @@ TEST_F(ChainPlanning, AnyOrderOfSwitchingGivesTheSameModel) {
 TEST_F(ChainPlanning, NothingIsChosenWithinTheBudget) { EXPECT_TRUE(solved(34, std::nullopt).chosen().empty()); }
 
 TEST_F(ChainPlanning, ASmallSavingRecomputesLittle) {
-  const Search search = solved(28, 0);
+  const Selection search = solved(28, HostRoom{});
   EXPECT_LE(search.peak(), 28 * kActivation);
   EXPECT_LE(search.added().flops, 7 * kProductFlops);
   EXPECT_EQ(search.host_bytes(), 0);
 }
 
 TEST_F(ChainPlanning, TheHostReachesWhatRecomputationCannot) {
-  EXPECT_GT(solved(4, 0).peak(), 4 * kActivation);
+  EXPECT_GT(solved(4, HostRoom{}).peak(), 4 * kActivation);
   for (std::size_t index = 0; index < candidates.size(); ++index) model.set(index, false);
   EXPECT_LE(solved(4, std::nullopt).peak(), 4 * kActivation);
 }
@@ -223,10 +223,10 @@ TEST(Search, LeavesRoomOnTheHostForWhatCanGoNowhereElse) {
   std::vector<Choice> choices;
   for (const Candidate& candidate : candidates)
     choices.push_back({&candidate, {{&model, model.add(candidate.effect)}}});
-  Search search({&model}, choices, survey.step_work());
-  search.solve({16 * kActivation, 21 * kActivation});
-  EXPECT_LE(search.peak(), 16 * kActivation);
-  EXPECT_LE(search.host_bytes(), 21 * kActivation);
+  Search search({{&model}, choices, survey.step_work()});
+  search.solve({16 * kActivation, HostRoom{21 * kActivation, 21 * kActivation}});
+  EXPECT_LE(search.selection().peak(), 16 * kActivation);
+  EXPECT_LE(search.selection().host_bytes(), 21 * kActivation);
 }
 
 TEST(Recomputation, IsNotOfferedWhereAnInputIsOverwritten) {

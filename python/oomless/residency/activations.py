@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from oomless.residency.host_pool import HostPool, Lease
+from oomless.residency.idle_memory import IdleMemory
 from oomless.residency.transfers import Copy, Transfers
 from oomless.runtime import storages
 from oomless.runtime.plan import Fix
@@ -74,6 +75,7 @@ class Activations:
         self.transfers, self._writes = runtime.service(Transfers), runtime.service(Writes)
         self._events = runtime.events
         self._pools: dict[torch.device, HostPool] = {}
+        self._idle = runtime.service(IdleMemory)
         self._defaults = Limits.of(Fix.of("offload_activations"))
         self.latest: weakref.ref[_OffloadedStorage] | None = None
         self._downloading: collections.deque[weakref.ref[_OffloadedStorage]] = collections.deque()
@@ -108,6 +110,7 @@ class Activations:
             return None
         if storage.device not in self._pools:
             self._pools[storage.device] = HostPool(self.transfers, storage.device)
+            self._idle.holders.append(self._pools[storage.device].let_go_of_empty_segments)
         lease = self._pools[storage.device].lease(storage.nbytes())
         if not lease.is_pinned:
             self._events.gave_way(fix, fix.target, "pinned")

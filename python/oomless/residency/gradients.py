@@ -16,6 +16,7 @@ from torch.utils.hooks import unserializable_hook
 from oomless.residency.clipping import Clipping
 from oomless.residency.home import Home
 from oomless.residency.host_memory import HostFullError
+from oomless.residency.idle_memory import IdleMemory
 from oomless.residency.schedule import Schedule
 from oomless.residency.transfers import Copy, Transfers
 from oomless.runtime import storages
@@ -110,6 +111,11 @@ class _Gradient(Watcher):
         self._gradients.writes.watch_own(on_card, download)
         return download
 
+    def let_go_of_idle_home(self) -> None:
+        if self._home is not None and not storages.holders(self._home.storage):
+            self.cancel_prefetch()
+            self._home = None
+
     def leave(self, download: _Download) -> bool:
         """False if the gradient is still on the card, and may be downloaded again."""
         download.copy.finish()
@@ -137,6 +143,12 @@ class Gradients:
         self._downloads: collections.OrderedDict[_Gradient, _Download] = collections.OrderedDict()
         self._bytes = 0
         self._left_behind: dict[_Gradient, None] = {}
+        runtime.service(IdleMemory).holders.append(self._let_go_of_idle_homes)
+
+    def _let_go_of_idle_homes(self) -> None:
+        for gradient in list(self._known.values()):
+            if gradient not in self._downloads:
+                gradient.let_go_of_idle_home()
 
     def offload(self, parameter: Tensor, on_host_full: Callable[[], None]) -> None:
         known = self._known.get(id(parameter))

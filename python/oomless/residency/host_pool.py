@@ -64,6 +64,10 @@ class HostPool:
         with self._lock:
             return Lease(self._transfers, self._with_room(count) or self._grow(_aligned(count)), count)
 
+    def let_go_of_empty_segments(self) -> None:
+        with self._lock:
+            self._segments = [segment for segment in self._segments if segment.leases]
+
     def _with_room(self, count: int) -> _Segment | None:
         for segment in self._segments:
             if not segment.leases:

@@ -13,6 +13,7 @@ from typing import ContextManager
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._C import _CudaEventBase as Event
 
 from oomless.residency.host_memory import HostMemory
 from oomless.runtime import interposer, storages
@@ -20,8 +21,7 @@ from oomless.runtime.pause import Pause
 from oomless.runtime.runtime import Runtime
 from oomless.runtime.saving import Kept
 
-# torch.cuda's own classes and functions wrap these, at several times the cost.
-Event = torch._C._CudaEventBase
+# torch.cuda's own functions and events wrap these, at several times the cost.
 _current_stream, _set_stream = torch._C._cuda_getCurrentStream, torch._C._cuda_setStream
 
 

@@ -188,7 +188,7 @@ class Targets:
                 self._found.add(name)
                 for fix, action in actions:
                     expected, actual = fix.text("type"), type(module).__name__
-                    if expected not in ("", actual):
+                    if expected not in ("", actual) and actual not in expected.split(" or "):
                         raise self._mismatch(fix, name, f"the plan was made for a {expected}, not a {actual}")
                     action(module, name)
             elif name not in self._found and name.partition(".")[0] in fresh:

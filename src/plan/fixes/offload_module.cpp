@@ -100,7 +100,8 @@ class Streaming {
     // A script that moves its model to the host and back makes new blocks each time.
     Bytes held = 0;
     for (const auto& [event, change] : host_changes_) effect_.host_bytes = std::max(effect_.host_bytes, held += change);
-    for (const auto& [parameter, bytes] : gradient_bytes_) effect_.host_bytes += bytes;
+    for (const auto& [parameter, bytes] : gradient_bytes_) effect_.idle_host_bytes += bytes;
+    effect_.host_bytes += effect_.idle_host_bytes;
     const Bytes window = block_bytes_ * integer_of("offload_module", "blocks_prefetched");
     for (const auto& [pass, bytes] : uploaded_) {
       share(pass, bytes, passes_[pass].phase == Phase::optimizer ? step_window() : window);

@@ -90,8 +90,9 @@ struct Effect {
   std::vector<Share> shares;
   std::vector<Upload> uploads;
   bool ends_autocast_cache = false;
-  double seconds = 0;    // added to the whole trace, apart from `recomputed` and `offloaded`
-  Bytes host_bytes = 0;  // per process, apart from `offloaded`
+  double seconds = 0;         // added to the whole trace, apart from `recomputed` and `offloaded`
+  Bytes host_bytes = 0;       // per process, apart from `offloaded`
+  Bytes idle_host_bytes = 0;  // those of them that are given back for a save
   Bytes disk_bytes = 0;
 };
 

@@ -170,6 +170,7 @@ void MemoryModel::switch_edits(const Entry& entry, bool on) {
   if (effect.ends_autocast_cache) autocast_cache_ = !on;
   added_.seconds += sign * effect.seconds;
   lasting_host_bytes_ += sign * effect.host_bytes;
+  idle_host_bytes_ += sign * effect.idle_host_bytes;
 }
 
 void MemoryModel::count_blocks(const std::vector<Id>& blocks, int sign) {

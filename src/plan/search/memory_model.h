@@ -24,6 +24,7 @@ class MemoryModel {
   Profile& profile() { return profile_; }
   [[nodiscard]] Work added() const { return {added_.flops, added_.seconds + lane_->stall()}; }
   [[nodiscard]] Bytes host_bytes() const;
+  [[nodiscard]] Bytes host_bytes_in_saves() const { return lasting_host_bytes_ - idle_host_bytes_; }
   [[nodiscard]] std::vector<allocator::Request> requests() const;
   // How many blocks and operators `set` has gone through so far.
   [[nodiscard]] std::size_t effort() const { return effort_; }
@@ -95,7 +96,7 @@ class MemoryModel {
   bool autocast_cache_ = true;
   std::size_t effort_ = 0;
   Work added_;
-  Bytes lasting_host_bytes_ = 0;
+  Bytes lasting_host_bytes_ = 0, idle_host_bytes_ = 0;
   mutable std::vector<Copy> copies_;
 };
 
