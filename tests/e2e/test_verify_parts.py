@@ -102,3 +102,52 @@ def test_what_could_not_be_tested_is_not_called_equal(tmp_path):
     assert outcome.status == 2 and not outcome.report["equal"], outcome
     assert parts["Net.blocks.0"]["problem"] == "it does not repeat by itself"
     assert "recompute of Net.decoder: not tested" in outcome.stdout
+
+
+OWN_UPDATES = """
+    import sys, torch
+    from torch import nn
+
+    class Net(nn.Sequential): pass
+    net = Net(*(nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(3))).cuda()
+    optimizer = torch.optim.AdamW(net.parameters())
+
+    def update(weight):
+        weight.data.sub_(weight.grad, alpha=0.1)
+        weight.grad = None
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            update(weight)
+
+    if "bound" in sys.argv:
+        optimizer.step = step.__get__(optimizer)
+    for weight in net.parameters() if "hooked" in sys.argv else ():
+        weight.register_post_accumulate_grad_hook(update)
+    if "faulty" in sys.argv:
+        net[0][0].bias.register_hook(lambda gradient: gradient * 1.5)
+    for _ in range(300):
+        net(torch.randn(8, 64, device="cuda")).square().mean().backward()
+        if "bound" in sys.argv:
+            optimizer.step()
+    sys.exit("verify has not stopped the run")
+"""
+
+
+def verified_with_own_updates(folder, way, *flags):
+    fixes = [{"id": "recompute", "class": "exact", "target": "Net.{0..2}"}]
+    (folder / "plan.json").write_text(json.dumps({"format": 1, "fixes": fixes}))
+    return reporting(folder, "verify", *flags, "--", PYTHON, write_script(folder, OWN_UPDATES, "own.py"), way)
+
+
+@pytest.mark.parametrize("way", ["bound", "hooked"])
+def test_the_run_ends_although_the_optimizers_own_step_is_never_called(tmp_path, way):
+    outcome = verified_with_own_updates(tmp_path, way, "--parts")
+    assert outcome.status == 0 and outcome.report["bitwise"], outcome
+
+
+def test_a_run_with_a_step_of_its_own_is_compared_whole(tmp_path):
+    outcome = verified_with_own_updates(tmp_path, "bound", "--steps", 3)
+    assert outcome.status == 0 and outcome.report["bitwise"] and outcome.report["parts"] is None, outcome
+    outcome = verified_with_own_updates(tmp_path, "bound", "--steps", 3, "--against", f"{PYTHON} own.py bound faulty")
+    assert outcome.status == 1 and "Net.0.0.bias" in {one["name"] for one in outcome.report["differences"]}, outcome

@@ -10,6 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from oomless import hooks, naming, nested
+from oomless.capture.by_hand import UpdatesByHand
 from oomless.capture.recorder import Recorder
 
 
@@ -38,10 +39,12 @@ class _Hooks:
         self._recorder = recorder
         self._has_optimizer = self._in_backward = self._in_call = False
         self._step_depth = 0
+        self._by_hand = UpdatesByHand()
 
     def new_optimizer(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
         self._has_optimizer = True
         original(*args, **kwargs)
+        self._by_hand.watch(args[0])
         self._recorder.jitter_once(tensor for group in args[0].param_groups for tensor in group["params"])
 
     def autocast(self, original: Any, context: Any) -> Any:
@@ -59,6 +62,7 @@ class _Hooks:
         if self._in_backward:
             original(tensors, *args, **kwargs)
             return
+        self._by_hand.look()
         for loss in nested.tensors_in(tensors):
             self._recorder.scalar("loss", loss.detach().sum())
         self._in_backward = True
@@ -66,7 +70,7 @@ class _Hooks:
             original(tensors, *args, **kwargs)
         finally:
             self._in_backward = False
-        if not self._has_optimizer:
+        if not self._has_optimizer or self._by_hand.are_made:
             self._recorder.before_update(None)
             self._recorder.after_update(None)
 
@@ -86,6 +90,7 @@ class _Hooks:
         return result
 
     def before_step(self, optimizer: Any, args: tuple, kwargs: dict) -> Any:
+        self._by_hand.rule_out()
         self._step_depth += 1
         if self._step_depth > 1:
             return None

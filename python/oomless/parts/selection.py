@@ -16,7 +16,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from oomless import hooks, naming
-from oomless.agent import ranks
+from oomless.agent import phases, ranks
 from oomless.parts import trials
 from oomless.parts.block import Block, Surroundings
 from oomless.parts.optimizer import OptimizerSample
@@ -215,6 +215,11 @@ class _Selection:
             self._parts[type(optimizer)] = self._cover_optimizer(optimizer, any((*args, kwargs.get("closure"))))
         return step(optimizer, *args, **kwargs)
 
+    def step_ended(self) -> None:
+        """A script may update its weights without the optimizer's own `step`."""
+        if self._has_optimizer and not self._lock.locked():
+            self._passes_since_update = self._passes_since_update or 0
+
     def _cover_optimizer(self, optimizer: Optimizer, takes_closure: bool) -> int | None:
         plans = [[plan[at] for at in self._everywhere] for plan in self._plans]
         name = type(optimizer).__name__
@@ -268,3 +273,4 @@ def install() -> None:
     hooks.around_optimizer_steps(order, selection.step)
     hooks.around(Optimizer, "__init__", order, selection.new_optimizer)
     hooks.around(torch.autograd, "backward", order, selection.backward)
+    phases.on_step_end.append(selection.step_ended)
