@@ -112,3 +112,47 @@ def test_a_library_that_is_the_first_to_import_torch_is_patched_once_it_is_whole
     write_script(tmp_path, library, "library.py")
     outcome = check(tmp_path, "import library, torch; torch.ones(1, device='cuda')")
     assert outcome.status == 0 and "one whole\ntwo whole" in outcome.stderr, outcome
+
+
+def test_threads_that_fill_a_cache_make_their_first_calls_at_once(tmp_path):
+    source = """
+    import threading, time, torch
+    from concurrent.futures import ThreadPoolExecutor
+    from oomless import naming
+    from torch import nn
+    naming.on_named.insert(0, lambda *_: time.sleep(0.01))  # lets another thread in at the worst moment
+    together, picture = threading.Barrier(4), torch.ones(4, device="cuda")
+    def encode(encoder):
+        together.wait()
+        return encoder(picture)
+    with ThreadPoolExecutor(4) as pool:
+        encoder = nn.Sequential(*(nn.Sequential(nn.Identity()) for _ in range(10)))
+        list(pool.map(encode, [encoder] * 4))
+    """
+    outcome = check(tmp_path, source)
+    assert outcome.status == 0, outcome
+
+
+def test_saves_that_overlap_in_two_threads_leave_the_phase_as_it_was(tmp_path):
+    source = """
+    import threading, torch
+    model = torch.nn.Linear(8, 8).cuda()
+    first_began, second_began, first_ended = (threading.Event() for _ in range(3))
+    class Slow:
+        def __init__(self, began, until):
+            self.began, self.until = began, until
+        def __reduce__(self):
+            self.began.set()
+            self.until.wait()
+            return int, ()
+    def second():
+        first_began.wait()
+        torch.save(Slow(second_began, first_ended), "second.pt")
+    (thread := threading.Thread(target=second)).start()
+    torch.save(Slow(first_began, second_began), "first.pt")
+    first_ended.set()
+    thread.join()
+    model(torch.empty(1 << 27, 8, device="cuda"))
+    """
+    outcome = check(tmp_path, source, "--memory", "6GiB")
+    assert outcome.report["oom"]["phase"] == "forward", outcome

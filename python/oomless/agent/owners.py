@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 import weakref
 from typing import Any, Callable, Iterator
 
@@ -18,10 +20,24 @@ optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 _handles: dict[int, int] = {}  # by naming.Entry.number
 
 
+class _Declaring:
+    lock = threading.RLock()
+
+
+def _handle(entry: naming.Entry) -> int:
+    """Another thread may have given the module its name, and not yet have declared it."""
+    if entry.number not in _handles:
+        with _Declaring.lock:
+            if entry.number not in _handles:
+                parent = None if entry.parent is None else _handle(entry.parent)
+                _handles[entry.number] = native.declare_module(entry.name or "", type(entry.module()).__name__, parent)
+    return _handles[entry.number]
+
+
 def handle_of(module: Any) -> int:
     """The module's number in the trace."""
     handle = module.__dict__.get(_ORIGINAL_HANDLE)
-    return _handles[naming.named(module).number] if handle is None else handle
+    return _handle(naming.named(module)) if handle is None else handle
 
 
 def _replicating(replicate: Callable[..., object], module: torch.nn.Module, /) -> object:
@@ -32,9 +48,7 @@ def _replicating(replicate: Callable[..., object], module: torch.nn.Module, /) -
 
 
 def _declare(module: Any, entry: naming.Entry) -> None:
-    parent = None if entry.parent is None else _handles[entry.parent.number]
-    _handles[entry.number] = native.declare_module(entry.name or "", type(module).__name__, parent)
-    _tag_weights(module, _handles[entry.number])
+    _tag_weights(module, _handle(entry))
     if entry.parent is None and torch.cuda.is_initialized():
         kernels.install_on_device()
 
@@ -114,6 +128,7 @@ def _constructing(construct: Callable[..., None], optimizer: object, /, *args: o
 
 def install() -> None:
     naming.on_named.append(_declare)
+    os.register_at_fork(after_in_child=lambda: setattr(_Declaring, "lock", threading.RLock()))
     hooks.around(torch.nn.Module, "_apply", hooks.Order.AGENT, _moving)
     hooks.around(torch.nn.Module, "_replicate_for_data_parallel", hooks.Order.AGENT, _replicating)
     hooks.around(torch.optim.Optimizer, "__init__", hooks.Order.AGENT, _constructing)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import os
 import re
 import sys
+import threading
 from types import FrameType
 from typing import Any, Callable, Hashable, Iterable, Iterator
 
@@ -35,6 +37,7 @@ times_entered: collections.Counter[str] = collections.Counter()
 
 class _Run:
     phase = "setup"
+    changing_phase = threading.RLock()
     backward_depth = step_depth = 0
     stepped_in_backward = updates_in_backward = False
     trained = built_optimizer = has_stepped = False
@@ -67,16 +70,36 @@ def _enter(name: str) -> None:
     native.enter_phase(_PHASES.index(name))
 
 
+class _Interlude:
+    """Those of several threads may end in any order."""
+
+    open: list[_Interlude] = []
+
+    def __init__(self) -> None:
+        self._before = _Run.phase
+        self.open.append(self)
+
+    def end(self) -> None:
+        later = self.open[self.open.index(self) + 1 :]
+        self.open.remove(self)
+        if later:
+            later[0]._before = self._before
+        else:
+            _enter(self._before)
+
+
 @contextlib.contextmanager
 def phase(name: str) -> Iterator[None]:
     if not _Run.backward_depth:
         _catch_up()
-    before = _Run.phase
-    _enter(name)
+    with _Run.changing_phase:
+        interlude = _Interlude()
+        _enter(name)
     try:
         yield
     finally:
-        _enter(before)
+        with _Run.changing_phase:
+            interlude.end()
 
 
 @functools.lru_cache(maxsize=None)
@@ -265,6 +288,7 @@ def _constructing(construct: Callable[..., None], optimizer: object, /, *args: o
 
 
 def install() -> None:
+    os.register_at_fork(after_in_child=lambda: setattr(_Run, "changing_phase", threading.RLock()))
     hooks.around(torch.optim.Optimizer, "__init__", hooks.Order.AGENT, _constructing)
     hooks.around(torch.autograd, "backward", hooks.Order.AGENT, functools.partial(_watched_backward, True))
     hooks.around(torch.autograd, "grad", hooks.Order.AGENT, functools.partial(_watched_backward, False))
