@@ -5,10 +5,13 @@ python benchmarks/scheduler_time.py
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import gc
+import itertools
 import sys
 import time
-from typing import Callable
+from typing import Callable, Iterator, Mapping, Sequence
 from unittest import mock
 
 import torch
@@ -16,24 +19,29 @@ from diffusers.models.attention import BasicTransformerBlock
 from measuring import ROOT, restart_on_the_virtual_gpu
 from results_page import Table
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(ROOT / "python"))
 from oomless.residency.transfers import Transfers  # noqa: E402
-from oomless.runtime.plan import Fix  # noqa: E402
+from oomless.runtime.plan import Fix, Option  # noqa: E402
 from oomless.runtime.runtime import Runtime  # noqa: E402
 
-BLOCKS, BATCHES, STEPS = 24, 2, 30
+Part = Callable[[], object]
+
+BLOCKS, BATCHES, STEPS, ROUNDS = 24, 2, 8, 4
+OPERATOR_SECONDS, VIEW_SECONDS = 10e-6, 2e-6  # as in src/timeline
+NUMBERS = itertools.count()
 # Narrow blocks, as the virtual GPU spends time on each byte that it copies. Biases stay on the card, as at full size.
 STREAMED = {"read_only": True, "min_bytes": 1024, "block_bytes": 2**17}
 
 
-def seconds_of(part: Callable[[], object]) -> float:
+def seconds_of(part: Part) -> float:
     start = time.process_time()
     part()
     return time.process_time() - start
 
 
-def copies_of(part: Callable[[], object]) -> int:
+def copies_of(part: Part) -> int:
     """A mock would keep the tensors on the card, and so spare later copies."""
     counts, start = [], Transfers._start
 
@@ -46,11 +54,29 @@ def copies_of(part: Callable[[], object]) -> int:
     return sum(counts)
 
 
-def costs(name: str, is_trained: bool, is_planned: bool) -> list[tuple[float, int]]:
-    """Seconds and copies, of the passes and of the optimizer."""
-    plan = [Fix.of("offload_module", name, {**STREAMED, "all_parameters": is_trained, "gradients": is_trained})]
-    plan += [Fix.of("offload_optimizer", options={"group_bytes": 2**15})] * is_trained
-    with Runtime(plan) if is_planned else contextlib.nullcontext():
+class TimelineHost(TorchDispatchMode):  # type: ignore[misc]
+    """What the timeline's host would take for the operators that run inside it."""
+
+    seconds = 0.0
+
+    def __torch_dispatch__(
+        self,
+        operator: torch._ops.OpOverload,
+        _: object,
+        args: Sequence[object],
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        self.seconds += VIEW_SECONDS if operator.is_view else OPERATOR_SECONDS
+        return operator(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def training(is_trained: bool, fixes: Mapping[str, Mapping[str, Option]]) -> Iterator[tuple[Part, Part]]:
+    """Gives the passes of a step, and the optimizer's part."""
+    name = f"Model{next(NUMBERS)}"
+    targets = {"offload_module": name, "recompute": f"{name}.{{0..{BLOCKS - 1}}}", "offload_optimizer": "*"}
+    plan = [Fix.of(fix, targets[fix], dict(options)) for fix, options in fixes.items()]
+    with Runtime(plan) if plan else contextlib.nullcontext():
         model = type(name, (nn.Sequential,), {})(*(BasicTransformerBlock(32, 2, 16) for _ in range(BLOCKS)))
         optimizer = torch.optim.AdamW(model.cuda().requires_grad_(is_trained).parameters())
 
@@ -59,19 +85,47 @@ def costs(name: str, is_trained: bool, is_planned: bool) -> list[tuple[float, in
             for _ in range(BATCHES):
                 model(torch.ones(1, 64, 32, device="cuda", requires_grad=True)).sum().backward()
 
-        parts = (passes, optimizer.step)
-        rounds = [list(map(seconds_of, parts)) for _ in range(STEPS)]
-        return list(zip(map(min, zip(*rounds)), map(copies_of, parts)))
+        yield passes, optimizer.step
+    gc.collect()
+    gc.freeze()  # a plan that is applied late looks through every object
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    table = Table("scheduler_time", "Streamed", "Plain, ms", "With the plan, ms", "Copies", "Added for each, µs")
-    rows = (("Frozen weights, in two batches",), ("Weights and gradients, in two batches", "The optimizer's step"))
-    for is_trained, labels in zip((False, True), rows):
-        plain, planned = costs(f"Plain{is_trained}", is_trained, False), costs(f"Planned{is_trained}", is_trained, True)
-        for label, (before, _), (after, copies) in zip(labels, plain, planned):
-            table.add(label, round(1e3 * before), round(1e3 * after), copies, round(1e6 * (after - before) / copies))
+    trained = {
+        "offload_module": {**STREAMED, "all_parameters": True, "gradients": True},
+        "offload_optimizer": {"group_bytes": 2**15},
+    }
+    runs: dict[str, tuple[bool, Mapping[str, Mapping[str, Option]]]] = {
+        "frozen": (False, {}),
+        "frozen, streamed": (False, {"offload_module": STREAMED}),
+        "trained": (True, {}),
+        "trained, streamed": (True, trained),
+        "recomputed": (True, {"recompute": {}}),
+        "recomputed, streamed": (True, {"recompute": {}, **trained}),
+    }
+    seconds: dict[tuple[str, int], list[float]] = collections.defaultdict(list)
+    copies = {}
+    for _, (name, run) in itertools.product(range(ROUNDS), runs.items()):
+        with training(*run) as parts:
+            for _, (number, part) in itertools.product(range(STEPS), enumerate(parts)):
+                seconds[name, number].append(seconds_of(part))
+            copies[name] = list(map(copies_of, parts))
+    with training(True, {}) as (passes, _), TimelineHost() as host:
+        passes()
+    speed = host.seconds / min(seconds["trained", 0])
+    columns = ("Without, ms", "With, ms", "Copies", "Added for each, µs", "On the timeline's host, µs")
+    table = Table("scheduler_time", "Streamed", *columns)
+    for label, name, part in (
+        ("Frozen weights, in two batches", "frozen", 0),
+        ("Weights and gradients, in two batches", "trained", 0),
+        ("The same under `recompute`", "recomputed", 0),
+        ("The optimizer's step", "trained", 1),
+    ):
+        before, after = min(seconds[name, part]), min(seconds[f"{name}, streamed", part])
+        count = copies[f"{name}, streamed"][part]
+        each = 1e6 * (after - before) / count
+        table.add(label, round(1e3 * before), round(1e3 * after), count, round(each), round(each * speed))
 
 
 if __name__ == "__main__":

@@ -217,6 +217,25 @@ def test_state_waits_on_disk_where_the_host_has_no_room(tmp_path):
     assert (options["disk"], timeline["races"], outcome.report["plan_remarks"]) == (str(tmp_path), [], [])
 
 
+def test_a_save_gets_the_host_memory_that_gradients_had(tmp_path):
+    source = """
+        import torch
+
+        model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, device="cuda") for _ in range(64)))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(3):
+            model(torch.ones(4096, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == 1:
+                torch.save({name: value.cpu() for name, value in model.state_dict().items()}, "last.pt")
+    """
+    # The weights, their gradients and the copy take 4 GiB each, and the card has room for 1 GiB of them.
+    outcome = fit(tmp_path, "2GiB", "--host-memory", "9.5GiB", source=source)
+    assert outcome.status == 0, outcome
+    assert outcome.report["host"]["pinned"] + 4 * GIB > 9.5 * GIB > outcome.report["host"]["peak"]
+
+
 @pytest.mark.parametrize(("folder", "cause"), [("missing", "missing is none"), ("/dev/shm", "is in host memory")])
 def test_a_disk_that_will_not_do(tmp_path, folder, cause):
     outcome = fit(tmp_path, "3GiB", "--disk", folder)
@@ -230,7 +249,7 @@ def test_a_file_that_is_no_plan_is_not_overwritten(tmp_path):
 
 
 def test_run_applies_the_plan_and_nothing_else(tmp_path):
-    write_plan(tmp_path, [fix("recompute", "Model.1", type="Counted"), fix("allocator_settings")])
+    write_plan(tmp_path, [fix("recompute", "Model.1", type="Counted or GELU"), fix("allocator_settings")])
     ending = """
     import os, sys
     print(os.environ["PYTORCH_CUDA_ALLOC_CONF"], "oomless.agent" in sys.modules, "LD_PRELOAD" in os.environ)

@@ -13,7 +13,9 @@ constexpr std::size_t kMostEffortToImprove = 40'000'000;
 // Arithmetic is a share of the unplanned run's. docs/results.md has the error of estimated slowdowns.
 constexpr double kPriceOfArithmetic = 0.3;
 constexpr double kArithmeticWorthSparing = 0.1, kDoubtPerArithmetic = 2, kErrorOfEstimates = 0.04;
-constexpr double kSlightArithmetic = 0.01, kNoArithmetic = 1e-4, kMostWaiting = 0.4, kMostTimeTraded = 0.025;
+constexpr double kSlightArithmetic = 0.01, kNoArithmetic = 1e-4;
+// Shares of the time.
+constexpr double kMostWaiting = 0.4, kMostTimeTraded = 0.025, kSlightTime = 0.01;
 
 // The cheapest of the sets that a series of retries goes through.
 class Best {
@@ -178,7 +180,9 @@ void Search::spare_the_host(const Limits& limits) {
 // time only estimated, so a plan with less of it also wins where the estimates cannot tell the two apart.
 void Search::price_arithmetic(const Limits& limits) {
   const Selection::State first = selection().state();
-  const double first_cost = greedy_.cost(), first_arithmetic = selection().arithmetic();
+  const double first_cost = greedy_.cost(), first_time = selection().time(),
+               first_arithmetic = selection().arithmetic();
+  const double most_time = first_time + (waits_for_the_link() ? kSlightTime : kErrorOfEstimates) * (1 + first_cost);
   selection().clear();
   greedy_.prices.of_arithmetic = kPriceOfArithmetic;
   minimise_cost(limits);
@@ -186,11 +190,14 @@ void Search::price_arithmetic(const Limits& limits) {
   greedy_.limits = limits;
   const double spared = first_arithmetic - selection().arithmetic();
   const double doubt = std::clamp(kDoubtPerArithmetic * spared, 0.0, kErrorOfEstimates * (1 + first_cost));
-  if (selection().peak() > limits.allocated || greedy_.cost() >= first_cost + doubt) selection().restore(first);
+  is_priced_ =
+      selection().peak() <= limits.allocated && greedy_.cost() < first_cost + doubt && selection().time() <= most_time;
+  if (!is_priced_) selection().restore(first);
 }
 
 // Tries to do without each family that recomputes much, for at most a little time in all.
 void Search::trade_arithmetic() {
+  if (selection().arithmetic() <= kSlightArithmetic || waits_for_the_link()) return;
   const double most_time = selection().time() + kMostTimeTraded * (1 + selection().time());
   const std::size_t last_effort = selection().effort() + kMostEffortToImprove / 2;
   std::vector<Greedy::Priced> families = greedy_.chosen_families();
@@ -209,23 +216,21 @@ void Search::trade_arithmetic() {
 }
 
 // Where a plan mostly waits for the link, less arithmetic would only mean more waiting.
-bool Search::has_arithmetic_to_spare(double least) {
-  const double arithmetic = selection().arithmetic();
-  return arithmetic >= least && selection().time() - arithmetic < kMostWaiting;
-}
+bool Search::waits_for_the_link() { return selection().time() - selection().arithmetic() > kMostWaiting; }
 
 void Search::solve(const Limits& limits) {
+  is_priced_ = false;
   minimise_cost(limits);
   if (selection().peak() > limits.allocated) return spare_the_host(limits);
-  if (has_arithmetic_to_spare(kArithmeticWorthSparing)) price_arithmetic(limits);
-  if (has_arithmetic_to_spare(kSlightArithmetic)) trade_arithmetic();
+  if (selection().arithmetic() >= kArithmeticWorthSparing) price_arithmetic(limits);
+  trade_arithmetic();
   if (selection().arithmetic() >= kNoArithmetic && selection().arithmetic() <= kSlightArithmetic)
     drop_slight_recomputation();
 }
 
 bool Search::tighten(Bytes allocated) {
   greedy_.limits.allocated = allocated;
-  greedy_.prices.of_arithmetic = has_arithmetic_to_spare(0) ? kPriceOfArithmetic : 0;
+  greedy_.prices.of_arithmetic = is_priced_ ? kPriceOfArithmetic : 0;
   const bool reaches = greedy_.descend(Families(selection().families().size()));
   if (reaches) {
     greedy_.prune();
@@ -233,7 +238,7 @@ bool Search::tighten(Bytes allocated) {
     improve();
   }
   greedy_.prices = {};
-  if (reaches && has_arithmetic_to_spare(kSlightArithmetic)) trade_arithmetic();
+  if (reaches) trade_arithmetic();
   return reaches;
 }
 

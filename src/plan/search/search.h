@@ -31,9 +31,10 @@ class Search {
   void spare_the_host(const Limits& limits);
   void price_arithmetic(const Limits& limits);
   void trade_arithmetic();
-  bool has_arithmetic_to_spare(double least);
+  bool waits_for_the_link();
 
   Greedy greedy_;
+  bool is_priced_ = false;  // the present set was found with a price on arithmetic
 };
 
 }  // namespace oomless::plan

@@ -118,6 +118,30 @@ def case_a_transformer_whose_state_waits_on_disk():
     assert outcome.acted == {one[0] for one in STREAM}
 
 
+def case_gradients_are_pinned_anew_after_a_save_but_not_after_each_look_at_the_state():
+    def pins(looks_at):
+        def train(root):
+            model = root(net=nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(4)))).cuda()
+            optimizer, kept = torch.optim.SGD(model.parameters(), 0.1), []
+            for step in range(8):
+                model(noise(2, 8)).square().mean().backward()
+                optimizer.step()
+                if step == 1:
+                    kept.append(model.net[0].weight.grad)
+                optimizer.zero_grad()
+                if step in looks_at:
+                    model.state_dict()
+            return model.state_dict(), kept
+
+        allocate = host_memory.HostMemory.allocate
+        with mock.patch.object(host_memory.HostMemory, "allocate", autospec=True, side_effect=allocate) as spy:
+            same(train, STREAM[0])
+        return spy.call_count
+
+    never = pins(())
+    assert (pins((2, 5)), pins(range(2, 8))) == (never + 8, never + 4)
+
+
 def case_a_host_that_pins_only_the_weights_and_gradients():
     class Scarce:
         """The driver, with a limit."""
