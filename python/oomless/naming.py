@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import itertools
+import os
+import threading
 import weakref
 from typing import Callable, Iterable, Iterator
 
@@ -32,6 +34,14 @@ class Entry:
         self.name: str | None = None
         self.parent: Entry | None = None
 
+
+class Turn:
+    """Names are given one by one, so a thread that needs a whole model's waits for the one that is giving them."""
+
+    lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=lambda: setattr(Turn, "lock", threading.RLock()))
 
 _entries: dict[int, Entry] = {}
 _numbers = itertools.count()
@@ -88,22 +98,24 @@ def named(module: Module) -> Entry:
     """The module's entry. Asking for one without a name names every module alive, for good."""
     entry = _entry(module)
     if entry.name is None:
-        name_all()
-        if entry.name is None:  # in a cycle of modules, which has no root
-            _name_tree(module, None, None)
+        with Turn.lock:
+            name_all()
+            if entry.name is None:  # in a cycle of modules, which has no root
+                _name_tree(module, None, None)
     return entry
 
 
 def name_all() -> None:
     """Roots are named by class, in order of creation ("UNet", "UNet#2"), the others by their path from a root."""
-    modules = list(live_modules())
-    if all(entry.name is not None for _, entry in modules):
-        return
-    children = {id(child) for module, _ in modules for child in _children(module).values()}
-    seen: set[int] = set()
-    for module, _ in modules:
-        if id(module) not in children:
-            _name_tree(module, None, None, seen)
+    with Turn.lock:
+        modules = list(live_modules())
+        if all(entry.name is not None for _, entry in modules):
+            return
+        children = {id(child) for module, _ in modules for child in _children(module).values()}
+        seen: set[int] = set()
+        for module, _ in modules:
+            if id(module) not in children:
+                _name_tree(module, None, None, seen)
 
 
 def _children(module: Module) -> dict[str, Module]:

@@ -220,6 +220,8 @@ local::CachedPlan LocalPlanner::keep(const FittedRun& fitted) {
                            .from_first_steps = analysis::saw_only_first_steps(fitted.unplanned.result.coverage),
                            .caveats = caveats_of(fitting),
                            .dependencies = std::move(dependencies_)};
+  cached.proposal.slowdown =
+      plan::simulated_slowdown(fitted.unplanned.result, fitting.planned).value_or(fitting.proposal.slowdown);
   const auto is_torch = [](const local::Dependency& file) { return file.path.ends_with("/torch/__init__.py"); };
   try {
     if (std::ranges::none_of(cached.dependencies, is_torch))

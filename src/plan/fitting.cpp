@@ -217,6 +217,12 @@ void search(const trace::Trace& trace, const analysis::Result& unplanned, const 
 
 }  // namespace
 
+std::optional<double> simulated_slowdown(const analysis::Result& unplanned, const analysis::Result& planned) {
+  const timeline::StepTime *before = step_of(unplanned), *after = step_of(planned);
+  if (!before || !after || before->seconds <= 0 || after->seconds <= 0) return std::nullopt;
+  return after->seconds / before->seconds;
+}
+
 Fitting fit(const trace::Trace& trace, const analysis::Result& unplanned, const Means& means, const TryPlan& try_plan) {
   const analysis::Device& device = unplanned.worst_device();
   Fitting best{.found = unplanned.fits, .planned = unplanned, .margin = margin_of(device)};

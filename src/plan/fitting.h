@@ -44,6 +44,9 @@ using TryPlan = std::function<Trial(const Plan&, const WouldBeLast&)>;
 
 Fitting fit(const trace::Trace& trace, const analysis::Result& unplanned, const Means& means, const TryPlan& try_plan);
 
+// Of a step under the plan, to one without it. Nothing unless both were simulated.
+std::optional<double> simulated_slowdown(const analysis::Result& unplanned, const analysis::Result& planned);
+
 // Fills in `obstacle` and `advice` from `planned`.
 void explain_failure(const analysis::Result& unplanned, const Means& means, Fitting& fitting);
 

@@ -32,13 +32,11 @@ std::string fix_table(const plan::Plan& plan, const Style& style) {
 
 std::string slowdown_text(const plan::Proposal& proposal, const analysis::Result& unplanned,
                           const analysis::Result& planned) {
-  const auto seconds = [](const analysis::Result& run) {
-    return run.timeline && run.timeline->step ? run.timeline->step->seconds : 0;
-  };
-  if (seconds(unplanned) <= 0 || seconds(planned) <= 0)
+  const std::optional<double> slowdown = plan::simulated_slowdown(unplanned, planned);
+  if (!slowdown || !unplanned.timeline || !unplanned.timeline->step)
     return fmt::format("Estimated step time: {:.2f} times the unplanned run's", proposal.slowdown);
-  return fmt::format("That is {:.2f} times the unplanned run's {} on a card that is large enough",
-                     seconds(planned) / seconds(unplanned), format_seconds(seconds(unplanned)));
+  return fmt::format("That is {:.2f} times the unplanned run's {} on a card that is large enough", *slowdown,
+                     format_seconds(unplanned.timeline->step->seconds));
 }
 
 std::string costs(const plan::Proposal& proposal, const analysis::Result& unplanned, const analysis::Result& planned) {

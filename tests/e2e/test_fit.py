@@ -302,6 +302,28 @@ def test_run_refuses_what_it_cannot_do(tmp_path, fixes, command, message):
     assert (outcome.status, message in outcome.stderr) == (2, True), outcome
 
 
+def test_a_plan_finds_its_modules_when_threads_make_their_first_calls_at_once(tmp_path):
+    source = """
+        import time, torch
+        from concurrent.futures import ThreadPoolExecutor
+        from oomless import naming
+        from torch import nn
+
+        class Model(nn.Sequential): pass
+        model = Model(*(nn.Tanh() for _ in range(10)))
+        naming.on_named.append(lambda *_: time.sleep(0.02))  # lets the other thread in
+
+        def call(delay):
+            time.sleep(delay)
+            return model(torch.zeros(1)).item()
+
+        print(*ThreadPoolExecutor(2).map(call, (0, 0.05)))
+    """
+    write_plan(tmp_path, [fix("recompute", "Model.9")])
+    outcome = oomless("run", "--", PYTHON, write_script(tmp_path, source), cwd=tmp_path)
+    assert (outcome.status, outcome.stdout) == (0, "0.0 0.0\n"), outcome
+
+
 def test_apply_finds_a_model_that_exists_already(tmp_path):
     write_plan(tmp_path, [fix("recompute", "Model.1")])
     script = write_script(

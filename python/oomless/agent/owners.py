@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 import weakref
 from typing import Any, Callable, Iterator
 
@@ -20,14 +18,10 @@ optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 _handles: dict[int, int] = {}  # by naming.Entry.number
 
 
-class _Declaring:
-    lock = threading.RLock()
-
-
 def _handle(entry: naming.Entry) -> int:
     """Another thread may have given the module its name, and not yet have declared it."""
     if entry.number not in _handles:
-        with _Declaring.lock:
+        with naming.Turn.lock:
             if entry.number not in _handles:
                 parent = None if entry.parent is None else _handle(entry.parent)
                 _handles[entry.number] = native.declare_module(entry.name or "", type(entry.module()).__name__, parent)
@@ -128,7 +122,6 @@ def _constructing(construct: Callable[..., None], optimizer: object, /, *args: o
 
 def install() -> None:
     naming.on_named.append(_declare)
-    os.register_at_fork(after_in_child=lambda: setattr(_Declaring, "lock", threading.RLock()))
     hooks.around(torch.nn.Module, "_apply", hooks.Order.AGENT, _moving)
     hooks.around(torch.nn.Module, "_replicate_for_data_parallel", hooks.Order.AGENT, _replicating)
     hooks.around(torch.optim.Optimizer, "__init__", hooks.Order.AGENT, _constructing)

@@ -124,7 +124,8 @@ class Targets:
     def _wrapped(self, call: Call, module: Module, args: Args, kwargs: Kwargs) -> object:
         entry = naming.named(module)
         if self._fresh:
-            self._attach()
+            with naming.Turn.lock:
+                self._attach()
         if entry.parent is None and self._has_optimizer and not self._roots_checked and _trains(module):
             self._require_roots()
         if self._depth.is_in_call or not self.around_outermost_calls:
@@ -196,8 +197,9 @@ class Targets:
 
     def _require_roots(self) -> None:
         """Training has begun, so every model must exist, except those that the plan knows to come later."""
-        naming.name_all()
-        self._attach()
+        with naming.Turn.lock:
+            naming.name_all()
+            self._attach()
         for name, actions in self._wanted.items():
             for fix, _ in actions:
                 if name not in self._found and not fix.flag("late"):
