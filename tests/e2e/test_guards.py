@@ -47,8 +47,9 @@ def test_with_everything_streamed(run_once, program, name):
 
 
 def test_random_scripts_under_random_plans(tmp_path):
-    # Mixing rows behind a dead ReLU; `.data` assigned between autocast's uses, and undone in inference mode.
-    rare = (2897, 5362, 6160, 9047, 9361, 9758, 10188, 10474)
+    # Mixing rows behind a dead ReLU; `.data` assigned between autocast's uses, and undone in inference mode; a
+    # cast that is used twice and differentiated twice.
+    rare = (2897, 5362, 6160, 9047, 9361, 9758, 10188, 10474, 21284)
     (results,) = computed(tmp_path, [SCRIPTS / "random_plans.py", "cuda", 0, 200, *rare])
     assert results["differing"] == []
     fixes = ["recompute", "offload_activations", "offload_module", "offload_optimizer", "group_optimizer"]

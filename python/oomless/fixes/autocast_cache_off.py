@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from typing import Callable
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.autograd.function import FunctionCtx
+from torch.autograd.graph import saved_tensors_hooks
 
 from oomless import hooks
 from oomless.residency.transfers import Transfers
@@ -21,28 +24,40 @@ from oomless.runtime.runtime import Runtime
 from oomless.runtime.writes import Watcher, Writes
 
 
-class _JoinNode(torch.autograd.Function):
-    @staticmethod
-    def forward(_context: object, anchor: Tensor, values: Tensor) -> Tensor:
-        return values.to(anchor.dtype, copy=True)
+class _Holder(torch.autograd.Function):
+    """Never differentiated. Unpacking what it saved gives new values that tensor's place in the graph.
+
+    A node in between would sum some of its gradients before the others, in a double backward.
+    """
 
     @staticmethod
-    def backward(_context: object, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
+    def forward(context: FunctionCtx, cast: Tensor) -> Tensor:
+        context.save_for_backward(cast)
+        return torch.empty(0, dtype=cast.dtype, device="cpu")
 
 
 class _Cast(Watcher):
     """What PyTorch's cache would hold for one weight."""
 
     def __init__(self, transfers: Transfers, weight: Tensor, cast: Tensor) -> None:
-        self._transfers, self._geometry = transfers, storages.geometry(weight)
+        self._transfers, self._geometry, self._dtype = transfers, storages.geometry(weight), cast.dtype
         self.has_gradient, self._is_parked = cast.requires_grad, False
         self._values: Callable[[], Tensor] = weight.detach
-        self._anchor = torch.ops.aten._unsafe_view(cast, cast.shape)  # not a view to autograd, so it keeps no base
-        storages.release_memory(self._anchor)
+        self._kept: Tensor | None = None
+        if self.has_gradient and _may_hold():
+            reference = weakref.proxy(self)
+            with saved_tensors_hooks(lambda _: None, lambda _: reference._cast()):
+                self._holder = _Holder.apply(cast)
+        elif self.has_gradient:
+            self._kept = cast
+
+    def _cast(self) -> Tensor:
+        return self._values().to(self._dtype)
 
     def again(self) -> Tensor:
-        return _JoinNode.apply(self._anchor, self._values())
+        if self._kept is not None:
+            return self._kept
+        return self._holder.grad_fn.saved_tensors[0] if self.has_gradient else self._cast()
 
     def before_write(self, storage: UntypedStorage) -> None:
         """The cache would go on serving the old values."""
@@ -106,6 +121,11 @@ class _AutocastCacheOff:
         self._writes.watch(tensor.untyped_storage(), first)
         self._events.acted(self._fix, self._fix.target)
         return cast
+
+
+def _may_hold() -> bool:
+    """torch.func allows neither the hooks nor the function."""
+    return torch._C._autograd._saved_tensors_hooks_is_enabled() and not torch._C._are_functorch_transforms_active()
 
 
 def _autocast_dtype() -> torch.dtype:
