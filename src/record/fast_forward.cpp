@@ -16,7 +16,6 @@ namespace {
 
 using python::api;
 using python::Object;
-using python::PyObject;
 using Arguments = const Object&;
 using python::exported;
 

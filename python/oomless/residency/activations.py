@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import weakref
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -82,6 +82,12 @@ class Activations:
         self._by_storage: weakref.WeakValueDictionary[tuple[int, int], _OffloadedStorage] = (
             weakref.WeakValueDictionary()
         )
+        runtime.around(torch.autograd, "backward", self._backward)
+
+    def _backward(self, backward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """The peak comes at its start, which may be long before it needs any of these."""
+        self.release(0)
+        return backward(*args, **kwargs)
 
     def offload(self, tensor: Tensor, limits: Limits | None = None) -> Saved | None:
         """None if the tensor is not worth moving, or cannot be moved."""

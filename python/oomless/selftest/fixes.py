@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from oomless import hooks
+from oomless.residency import transfers
 from oomless.runtime.plan import Fix, Option
 from oomless.runtime.runtime import Runtime
 from oomless.selftest import Case, Figures
@@ -49,17 +50,16 @@ def _delaying(which: str) -> Iterator[list[None]]:
     """Holds up the "copies" or the "compute" stream whenever work turns to it. Yields an item for each delay."""
     delays: list[None] = []
 
-    def set_stream(call: Callable[..., object], stream: torch.cuda.Stream | None, /) -> None:
-        call(stream)
-        if stream is not None and which == ("compute" if stream.cuda_stream == 0 else "copies"):
+    def set_stream(call: Callable[..., object], /, *args: object) -> None:
+        call(*args)
+        if which == ("compute" if torch.cuda.current_stream().cuda_stream == 0 else "copies"):
             torch.cuda._sleep(_DELAY_CYCLES)
             delays.append(None)
 
-    hook = hooks.around(torch.cuda, "set_stream", hooks.Order.PLAN, set_stream)
-    try:
+    with contextlib.ExitStack() as stack:
+        for owner, name in ((torch.cuda, "set_stream"), (transfers, "_set_stream")):
+            stack.callback(hooks.around(owner, name, hooks.Order.PLAN, set_stream).remove)
         yield delays
-    finally:
-        hook.remove()
 
 
 @functools.lru_cache(maxsize=None)
