@@ -4,7 +4,7 @@ import functools
 import re
 
 import pytest
-from harness import cases_in, run_cases
+from harness import OLDER_PYTHONS, cases_in, run_cases
 from plans import SCRIPTS, computed
 
 FLAGS = ("--gpu", "a100-40", "--gpus", 2, "--compute-all")
@@ -44,6 +44,12 @@ def test_with_everything_streamed(run_once, program, name):
     outcome, results = run_once(program)
     assert results.get(name) == "passed", outcome
     assert outcome.report["timeline"]["races"] == []
+
+
+@pytest.mark.parametrize("python", OLDER_PYTHONS)
+def test_an_older_pytorch_sums_the_uses_of_a_cast_as_its_cache_does(tmp_path, python):
+    (results,) = computed(tmp_path, [SCRIPTS / "random_plans.py", "cuda", 21261, 1, 21284, 21293, 9047], python=python)
+    assert results["differing"] == [] and results["counts"]["autocast_cache_off acted"] >= 3
 
 
 def test_random_scripts_under_random_plans(tmp_path):

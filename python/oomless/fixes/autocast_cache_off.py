@@ -42,6 +42,7 @@ class _Cast(Watcher):
     def __init__(self, transfers: Transfers, weight: Tensor, cast: Tensor) -> None:
         self._transfers, self._geometry, self._dtype = transfers, storages.geometry(weight), cast.dtype
         self.has_gradient, self._is_parked = cast.requires_grad, False
+        self._weight = weight  # so that no other takes its address
         self._values: Callable[[], Tensor] = weight.detach
         self._kept: Tensor | None = None
         if self.has_gradient and _may_hold():
@@ -75,6 +76,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.wants_cache = True
         self.dtype: torch.dtype | None = None  # to which autocast casts on the card, while it is on and caches
+        # By the weight's address: older PyTorch gives a kernel a new Python object each time.
         self.casts: dict[tuple[int, torch.dtype], _Cast] = {}
 
 
@@ -91,7 +93,7 @@ class _AutocastCacheOff:
 
     def _assign_data(self, assign: Callable[[Tensor, Tensor], None], tensor: Tensor, value: Tensor) -> None:
         for dtype in (torch.float16, torch.bfloat16):
-            known = self._thread.casts.get((id(tensor), dtype))
+            known = self._thread.casts.get((tensor._cdata, dtype))
             if known is not None:
                 known.before_write(tensor.untyped_storage())
         assign(tensor, value)
@@ -113,11 +115,11 @@ class _AutocastCacheOff:
         """None unless this is autocast's own cast of a weight, for the time of which it switches itself off."""
         if dtype is not self._thread.dtype or torch.is_autocast_enabled() or not _is_cacheable(tensor):
             return None
-        known = self._thread.casts.get((id(tensor), dtype))
+        known = self._thread.casts.get((tensor._cdata, dtype))
         if known is not None and (known.has_gradient or self._caches_without_gradients):
             return known.again()
         cast = tensor.to(dtype)
-        first = self._thread.casts[id(tensor), dtype] = _Cast(self._transfers, tensor, cast)
+        first = self._thread.casts[tensor._cdata, dtype] = _Cast(self._transfers, tensor, cast)
         self._writes.watch(tensor.untyped_storage(), first)
         self._events.acted(self._fix, self._fix.target)
         return cast
