@@ -58,7 +58,7 @@ class HostPool:
     def __init__(self, transfers: Transfers, device: torch.device) -> None:
         self._transfers, self._device = transfers, device
         self._segments: list[_Segment] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def lease(self, count: int) -> Lease:
         with self._lock:
@@ -79,7 +79,7 @@ class HostPool:
     def _grow(self, count: int) -> _Segment:
         host, before = self._transfers.host, len(self._segments)
         # Those that are empty were made for smaller shapes, which can use the new ones too.
-        self._segments = [segment for segment in self._segments if segment.leases]
+        self.let_go_of_empty_segments()
         if len(self._segments) < before:
             host.sweep()
         growth = min(sum(segment.size for segment in self._segments) // _POOL_PER_GROWTH, _LARGEST_GROWTH)

@@ -42,7 +42,7 @@ Families Search::families_where(Predicate holds) {
   return families;
 }
 
-bool Search::retry_without(const Families& excluded, double allowance) {
+void Search::retry_without(const Families& excluded, double allowance) {
   const Selection::State before = selection().state();
   const double ceiling = greedy_.cost() + allowance;
   for (std::size_t family = 0; family < excluded.size(); ++family) {
@@ -50,10 +50,9 @@ bool Search::retry_without(const Families& excluded, double allowance) {
   }
   if (greedy_.descend(excluded, ceiling)) {
     greedy_.prune();
-    if (greedy_.cost() < ceiling) return true;
+    if (greedy_.cost() < ceiling) return;
   }
   selection().restore(before);
-  return false;
 }
 
 // One kind of fix, or one family, looked cheap at the time.
@@ -89,17 +88,13 @@ void Search::overshoot() {
   }
 }
 
-// Families that are much alike take each other's place, so the better one shows only once they are all gone.
-void Search::leave_the_dearest() {
-  constexpr int kMostLeft = 12;
+template <typename DropOne>
+void Search::exclude_in_turn(int most, DropOne drop_one) {
   const std::size_t last_effort = selection().effort() + kMostEffortToImprove;
   Best best(greedy_);
   Families excluded(selection().families().size());
-  for (int round = 0; round < kMostLeft && !selection().chosen().empty() && selection().effort() < last_effort;
-       ++round) {
-    const std::size_t dearest = std::ranges::max(greedy_.chosen_families(), {}, &Greedy::Priced::price).family;
-    excluded[dearest] = true;
-    selection().set(selection().chosen_of(dearest), false);
+  for (int round = 0; round < most && !selection().chosen().empty() && selection().effort() < last_effort; ++round) {
+    excluded[drop_one()] = true;
     if (!greedy_.descend(excluded)) break;
     greedy_.prune();
     best.consider();
@@ -107,21 +102,23 @@ void Search::leave_the_dearest() {
   best.restore();
 }
 
+// Families that are much alike take each other's place, so the better one shows only once they are all gone.
+void Search::leave_the_dearest() {
+  constexpr int kMostLeft = 12;
+  exclude_in_turn(kMostLeft, [&] {
+    const std::size_t dearest = std::ranges::max(greedy_.chosen_families(), {}, &Greedy::Priced::price).family;
+    selection().set(selection().chosen_of(dearest), false);
+    return dearest;
+  });
+}
+
 // The family that greed takes first can hide a slightly larger one around it, whose gain it has already had.
 void Search::start_over(const Selection::State& start) {
   constexpr int kMostStarts = 3;
-  const std::size_t last_effort = selection().effort() + kMostEffortToImprove;
-  Best best(greedy_);
-  Families excluded(selection().families().size());
-  for (int round = 0; round < kMostStarts && !selection().chosen().empty() && selection().effort() < last_effort;
-       ++round) {
-    excluded[greedy_.take_most_useful_family()] = true;
+  exclude_in_turn(kMostStarts, [&] {
     selection().restore(start);
-    if (!greedy_.descend(excluded)) break;
-    greedy_.prune();
-    best.consider();
-  }
-  best.restore();
+    return greedy_.take_most_useful_family();
+  });
 }
 
 void Search::minimise_cost(const Limits& limits) {

@@ -21,10 +21,13 @@ class Search {
   template <typename Predicate>
   Families families_where(Predicate holds);
   // Keeps the result if it costs less than the present set and `allowance`.
-  bool retry_without(const Families& excluded, double allowance = 0);
+  void retry_without(const Families& excluded, double allowance = 0);
   void minimise_cost(const Limits& limits);
   void improve();
   void overshoot();
+  // Keeps the cheapest set. `drop_one` switches a family off, and returns it to be left out of all later rounds.
+  template <typename DropOne>
+  void exclude_in_turn(int most, DropOne drop_one);
   void leave_the_dearest();
   void start_over(const Selection::State& start);
   void drop_slight_recomputation();
