@@ -22,6 +22,7 @@ CASES = [
     ("one_huge_tensor", "6GiB", {"slice_call"}),
     ("attention", "6GiB", {"attention_rows"}),
     ("compiled", "8GiB", {"recompute_compiled"}),
+    ("compiled_weights", "6GiB", {"offload_module", "offload_optimizer"}),
     ("gaps", "3.25GiB", {"allocator_settings"}),
 ]
 # Before 2.9, casts and fake tensors take another way through the recorder. Attention has other kernels too.
@@ -35,6 +36,10 @@ def test_every_fix_has_a_case():
 @pytest.mark.parametrize(("name", "memory", "fixes"), CASES, ids=[case[0] for case in CASES])
 def test_the_predicted_peak_is_the_virtual_runs(tmp_path, name, memory, fixes):
     assert_foreseen(tmp_path, PYTHON, name, memory, fixes)
+
+
+def test_what_compiled_graphs_save_is_foreseen_to_within_one_tensor(tmp_path):
+    assert_foreseen(tmp_path, PYTHON, "compiled_products", "8GiB", {"offload_activations"}, error=0.1)
 
 
 @pytest.mark.parametrize("python", OLDER_PYTHONS[:1])
@@ -69,12 +74,12 @@ def test_the_compiler_keeps_the_same_tensors_every_time(tmp_path, python):
     assert outcome.status == 0 and outcome.stdout == "graphs 1\n", outcome
 
 
-def assert_foreseen(tmp_path, python, name, memory, fixes):
+def assert_foreseen(tmp_path, python, name, memory, fixes, error=0.03):
     launcher = TWO_RANKS if name.startswith("replicas") else ()
     command = (python, *launcher, PROGRAMS / "one_need_each.py", name)
     outcome = reporting(tmp_path, "fit", "--gpu", "3090", "--memory", memory, "--steps", 3, "--", *command)
     assert outcome.status == 0 and outcome.report["unplanned_required"] > outcome.device["capacity"], outcome
     plan = outcome.report["plan"]
     assert fixes <= {one["id"] for one in plan["fixes"]} and len(plan["fixes"]) <= 15, outcome
-    assert plan["predicted_peak_allocated"] == pytest.approx(outcome.device["peak_allocated"], rel=0.03), outcome
+    assert plan["predicted_peak_allocated"] == pytest.approx(outcome.device["peak_allocated"], rel=error), outcome
     assert outcome.report["timeline"]["races"] == []

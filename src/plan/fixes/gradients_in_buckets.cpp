@@ -61,9 +61,8 @@ Candidates candidates_in(const Survey& survey) {
   if (!survey.uses_ddp()) return {};
   Candidate candidate{.fix = {.id = "gradients_in_buckets"}, .alternatives = "buckets"};
   for (Id block = 0; block < process.blocks.size(); ++block) {
-    const trace::Block& gradient = process.blocks[block];
-    if (gradient.role != Role::gradients || gradient.op == kNone) continue;
-    candidate.effect.absent.push_back({block, survey.ops[gradient.op + 1].end, kNone});
+    const Id maker = process.blocks[block].role == Role::gradients ? survey.last_op_for(block) : kNone;
+    if (maker != kNone) candidate.effect.absent.push_back({block, survey.ops[maker + 1].end, kNone});
   }
   const Candidate on_host = in_host_memory(survey, candidate);
   add_rebuilding(survey, candidate.effect);

@@ -83,10 +83,10 @@ class Streaming {
   void offload_gradient(Id block) {
     const trace::Block& gradient = process_.blocks[block];
     const BlockFacts& facts = survey_.blocks[block];
-    const Id leaves = survey_.ops[gradient.op + 1].end;
+    const Id maker = survey_.last_op_for(block), leaves = survey_.ops[maker + 1].end;
     effect_.absent.push_back({block, leaves, kNone});
     gradient_bytes_[{gradient.module, gradient.name}] = facts.bytes;
-    download(gradient.op, facts.bytes);
+    download(maker, facts.bytes);
     for (const Id user : facts.users) {
       if (survey_.ops[user].begin <= leaves || survey_.is_view(user)) continue;
       if (!clips(user)) use_outside_calls(user, block);
@@ -299,7 +299,7 @@ std::map<Id, Holding> holdings_of(const Survey& survey) {
   std::map<Id, Holding> holdings;
   for (Id id = 0; id < process.blocks.size(); ++id) {
     const trace::Block& block = process.blocks[id];
-    const bool is_gradient = block.role == Role::gradients && block.op != kNone;
+    const bool is_gradient = block.role == Role::gradients && survey.last_op_for(id) != kNone;
     if ((block.role != Role::weights && !is_gradient) || block.module == kNone) continue;
     for (Id module = targets[block.module]; module != kNone; module = process.modules[module].parent) {
       Holding& holding = holdings[module];

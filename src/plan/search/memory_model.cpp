@@ -273,7 +273,7 @@ const std::vector<MemoryModel::Copy>& MemoryModel::copies_of(Id block) const {
   for (const Hold& hold : facts.holds) place(block, hold, kNone);
   for (const Id keeper : edits_[block].keepers) {
     const Region& region = regions_[keeper];
-    place(block, {region.span.first_op, region.repeated_at, region.repeated_at}, keeper);
+    place(block, {.op = region.span.first_op, .needed = region.repeated_at, .done = region.repeated_at}, keeper);
   }
   for (const Absence* absence : edits_[block].absences) {
     for (std::size_t index = 0, count = copies_.size(); index < count; ++index) {

@@ -67,25 +67,35 @@ void Survey::find_holds() {
     ops[forward].backward_begin = std::min(ops[forward].backward_begin, ops[id].begin - 1);
     ops[forward].backward_end = ops[id].end;
   }
+  // A custom function or a compiled graph runs without gradients. Its node counts as its first operator's, and saves
+  // after its last.
+  Id function = kNone;
   for (Id id = 0; id < process.ops.size(); ++id) {
     const trace::Op& op = process.ops[id];
-    for (const Id block : op.saved) add_hold(block, id);
-    // A custom function's saved tensors show only by their use.
+    if (op.grad_enabled || ops[id].backward_begin != kNone) function = op.grad_enabled ? kNone : id;
+    // Compiled kernels may follow that one.
+    const Id returns = std::min(ops[id + 1].begin - 1, op.call == kNone ? kNone : process.calls[op.call].end);
+    for (const Id block : op.saved) {
+      function == kNone ? add_hold(block, id, ops[id].end) : add_hold(block, function, std::max(ops[id].end, returns));
+    }
+    // What it keeps in an attribute shows only by its use.
     if (op.forward != kNone && op.forward < id) {
-      for_each_input(op, [&](const trace::Tensor& tensor, std::size_t) { add_hold(tensor.block, op.forward); });
+      for_each_input(op, [&](const trace::Tensor& tensor, std::size_t) {
+        add_hold(tensor.block, op.forward, ops[op.forward].end);
+      });
     }
   }
 }
 
-void Survey::add_hold(Id block, Id op) {
+void Survey::add_hold(Id block, Id op, Id saved_at) {
   BlockFacts& facts = blocks[block];
   OpFacts& holder = ops[op];
   const trace::Role role = process.blocks[block].role;
-  const bool lives_across = process.blocks[block].allocated <= holder.end && facts.freed >= holder.backward_begin;
+  const bool lives_across = process.blocks[block].allocated <= saved_at && facts.freed >= holder.backward_begin;
   if (facts.bytes == 0 || role == trace::Role::weights || role == trace::Role::gradients || !lives_across) return;
   if (std::ranges::find(holder.held, block) != holder.held.end()) return;
   holder.held.push_back(block);
-  facts.holds.push_back({op, holder.backward_begin, std::min(holder.backward_end, facts.freed)});
+  facts.holds.push_back({op, saved_at, holder.backward_begin, std::min(holder.backward_end, facts.freed)});
 }
 
 // If so, it goes in backward as soon as its last node has run.
@@ -106,6 +116,9 @@ void Survey::find_releases() {
     const Id first_need = std::ranges::min(facts.holds, {}, &Hold::needed).needed;
     const trace::Block& block = process.blocks[id];
     facts.released = block.op == kNone ? block.allocated : ops[block.op].end;
+    for (const Hold& hold : facts.holds) {
+      if (hold.saved <= first_need) facts.released = std::max(facts.released, hold.saved);
+    }
     for (const Id user : facts.users) {
       const bool in_forward = ops[user].end <= first_need && process.ops[user].forward == kNone;
       if (in_forward) facts.released = std::max(facts.released, ops[user].end);
@@ -188,6 +201,16 @@ bool Survey::saves_enough(Span span) const {
     if (bytes > subject.budget / kShareOfBudget) return true;
   }
   return false;
+}
+
+Id Survey::last_op_for(Id block) const {
+  const trace::Block& made = process.blocks[block];
+  if (made.op != kNone || process.events[made.allocated].phase != Phase::backward) return made.op;
+  const auto next = std::ranges::upper_bound(process.ops, made.allocated, {}, &trace::Op::event);
+  if (next == process.ops.end()) return kNone;
+  const auto is_of_another_node = [&](const trace::Op& op) { return op.forward != next->forward; };
+  const auto end = next->forward == kNone ? next + 1 : std::find_if(next, process.ops.end(), is_of_another_node);
+  return static_cast<Id>(end - process.ops.begin() - 1);
 }
 
 bool Survey::is_within(Id module, Id ancestor) const {

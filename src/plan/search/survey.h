@@ -10,6 +10,7 @@ namespace oomless::plan {
 // An operator's autograd node keeps a block.
 struct Hold {
   Id op = 0;
+  Id saved = 0;             // an event
   Id needed = 0, done = 0;  // events in backward
 };
 
@@ -45,6 +46,8 @@ class Survey {
   [[nodiscard]] std::vector<Id> training_calls(Id module) const;
   // Whether the span saves enough to be worth a line in a plan.
   [[nodiscard]] bool saves_enough(Span span) const;
+  // The operator that makes the block. If compiled code makes it in backward, the last operator of that graph.
+  [[nodiscard]] Id last_op_for(Id block) const;
   [[nodiscard]] bool is_view(Id op) const { return process.operators[process.ops[op].op].view; }
   [[nodiscard]] bool is_within(Id module, Id ancestor) const;
 
@@ -57,7 +60,7 @@ class Survey {
  private:
   void index_ops();
   void find_holds();
-  void add_hold(Id block, Id op);
+  void add_hold(Id block, Id op, Id saved_at);
   void find_releases();
   [[nodiscard]] bool only_autograd_keeps(Id block) const;
   void find_cached_casts();

@@ -125,6 +125,16 @@ def compiled():
     train(torch.compile(Model(*blocks).cuda()), 49152, 512)
 
 
+def compiled_products():
+    shared = nn.Linear(16384, 16384, bias=False, device="cuda").requires_grad_(False)
+    train(Model(*(torch.compile(nn.Sequential(shared, nn.SiLU(), shared, nn.SiLU())) for _ in range(24))), 2**12, 16384)
+
+
+def compiled_weights():
+    model = Model(*(torch.compile(layers(4)) for _ in range(40))).cuda()
+    train(model, 8, 4096, optimizer=torch.optim.AdamW(model.parameters()))
+
+
 def gaps():
     kept = []
     for megabytes in range(100, 420, 20):
