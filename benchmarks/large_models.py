@@ -58,13 +58,13 @@ def lower_bound(recipe: Recipe, trace: Path) -> float:
 def fit(name: str, options: list[object], command: list[object], folder: Path) -> None:
     recipe, plan, trace = RECIPES.get(name), folder / f"{name}.json", folder / f"{name}.trace"
     words = [*options, *(["--host-memory", recipe.host_gib * GIB] if recipe else []), "--", *command]
-    check = verdict_of("check", "--quick", "--trace", trace, *words)
+    check = verdict_of("check", "--trace", trace, *words)
     if recipe:
         save_workload(name, check.worst(), recipe.about)
     disk = ["--disk", Path.home()] if recipe and recipe.has_disk else []
-    fitted = verdict_of("fit", "--quick", "-o", plan, *disk, *words)
+    fitted = verdict_of("fit", "-o", plan, *disk, *words)
     found = fitted.report["plan"]
-    judged = verdict_of("check", "--quick", "--plan", plan, *words) if found else fitted
+    judged = verdict_of("check", "--plan", plan, *words) if found else fitted
     step, races = judged.report["timeline"]["step_seconds"], judged.report["timeline"]["races"]
     columns = ("With the plan, GiB", "Host, GiB", "Step, s", "Step / unplanned", "Step / bound", "Entries")
     busy, delay = (judged.report["timeline"][key] for key in ("scheduler_seconds", "scheduler_delay_seconds"))

@@ -25,10 +25,10 @@ struct NeedsWholeCheck : std::exception {};
 // Such a fix rests on the recorded calls alone, and checks nothing when it runs.
 bool rests_on_recording(const plan::Fix& fix) { return plan::registry().at(fix.id).audit != nullptr; }
 
-// Whether the trial's need may come from something that the unplanned run was stopped before.
-bool needs_more_later(const analysis::Result& trial, int first_steps) {
-  const analysis::Device& device = trial.worst_device();
-  if (device.growth || (trial.oom && trial.oom->step > first_steps)) return true;
+// Whether the run's need may come from something after its first steps.
+bool needs_more_later(const analysis::Result& run, int first_steps) {
+  const analysis::Device& device = run.worst_device();
+  if (device.growth || (run.oom && run.oom->step > first_steps)) return true;
   const auto later = device.step_peaks.begin() + std::min<std::ptrdiff_t>(first_steps, std::ssize(device.step_peaks));
   if (later == device.step_peaks.begin()) return true;
   const Bytes bound = *std::max_element(device.step_peaks.begin(), later) + device.capacity / 100;
@@ -54,8 +54,14 @@ FittedRun fit_run(const launch::VirtualRun& run, CheckedRun unplanned, const pla
     planned.trace_file.reset();
     planned.events_file = folder.path() / "events";
     planned.progress_label = fmt::format("Trying plan {}", trials.size() + 1);
-    if (from_first_steps && would_be_last)
-      planned.is_worth_following = [&](const trace::Trace& so_far) { return would_be_last(analysis::analyse(so_far)); };
+    planned.refreshes = planned.last_step == 0;  // else the unplanned run has shown that the steps repeat
+    if (would_be_last) {
+      planned.is_worth_following = [&](const trace::Trace& trace) {
+        const analysis::Result so_far = analysis::analyse(trace);
+        const bool says_little = !from_first_steps && needs_more_later(fitted.unplanned.result, so_far.coverage.steps);
+        return says_little || would_be_last(so_far);
+      };
+    }
     write_file(*planned.plan, plan::plan_text(plan));
     plan::Trial trial;
     try {

@@ -64,6 +64,7 @@ Environment environment_for(const VirtualRun& run, const fs::path& folder) {
   environment["OOMLESS_WORK"] = std::to_string(run.work);
   environment["OOMLESS_ENDS_WHEN_FULL"] = run.ends_when_full ? "1" : "0";
   environment["OOMLESS_FAST_FORWARD"] = run.fast_forward ? "1" : "0";
+  environment["OOMLESS_REFRESHES"] = run.refreshes ? "1" : "0";
   environment["OOMLESS_FULL_STEPS"] = fmt::format("{}", fmt::join(run.full_steps, " "));
   environment["OOMLESS_FULL_PASSES"] = fmt::format("{}", fmt::join(run.full_passes, " "));
   environment["OOMLESS_LAST_STEP"] = std::to_string(run.last_step);

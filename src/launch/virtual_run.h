@@ -32,8 +32,9 @@ struct VirtualRun {
   bool quick = false;           // stop once the steps are alike
   int work = 0;                 // the bound on the whole run; 0: the stopping rule's own
   bool fast_forward = true;     // pass over steps that repeat
+  bool refreshes = true;        // but record one in full now and then, to see that they do
   bool ends_when_full = false;  // a costly run that is out of memory stops after its first steps
-  // With that, such a run also waits after its first steps, and stops if this says no to its trace so far.
+  // A costly run waits after its first steps, and stops if this says no to its trace so far.
   std::function<bool(const trace::Trace&)> is_worth_following;
   // What an earlier run has shown: steps and model calls that are not to be passed over, and if not 0 the step after
   // which nothing new comes.

@@ -78,11 +78,17 @@ class Fitter {
   [[nodiscard]] const std::vector<std::string>& gave_way() const { return gave_way_; }
 
   [[nodiscard]] bool would_be_last(const Proposal& proposal, const analysis::Result& result) const {
-    if (!result.fits || !is_better(proposal, result) || (result.timeline && result.timeline->race_of_plan()))
-      return false;
+    if (!is_better(proposal, result) || (result.timeline && result.timeline->race_of_plan())) return false;
     if (!is_comfortable(result)) return !proposal.reaches || measured_ + 1 >= kMostMeasuredTrials;
     if (measured_ + 1 >= kMostTrialsWithAPlan) return true;
     return !is_starved(result) && !may_be_cheaper(proposal, result);
+  }
+
+  // What first steps have shown gives way to what a whole trial will.
+  void start_over(const analysis::Result& unplanned) {
+    best_.found = false;
+    best_.planned = unplanned;
+    measured_ = 0;
   }
 
   // Returns whether another trial is worth its time.
@@ -194,23 +200,30 @@ void search(const trace::Trace& trace, const analysis::Result& unplanned, const 
   double resumed = processor_seconds();
   Fitter fitter(trace, unplanned, means, best);
   std::vector<std::vector<Fix>> tried{{}};
-  for (bool go_on = true; go_on && best.trials < kMostTrials;) {
-    const Proposal proposal = fitter.propose();
-    best.search_seconds += processor_seconds() - resumed;
-    if (std::ranges::find(tried, proposal.plan.fixes) != tried.end()) break;
-    tried.push_back(proposal.plan.fixes);
+  const auto learn_from = [&](const Proposal& proposal, bool may_stop_early) {
+    const WouldBeLast would_be_last = [&](const analysis::Result& so_far) {
+      return fitter.would_be_last(proposal, so_far);
+    };
     ++best.trials;
-    const Trial trial =
-        try_plan(proposal.plan, [&](const analysis::Result& so_far) { return fitter.would_be_last(proposal, so_far); });
+    const Trial trial = try_plan(proposal.plan, may_stop_early ? would_be_last : nullptr);
     resumed = processor_seconds();
-    go_on = fitter.learn(proposal, trial);
-  }
-  if (best.found && analysis::saw_only_first_steps(best.planned.coverage)) {
+    return fitter.learn(proposal, trial);
+  };
+  const auto try_new_plans = [&](bool may_stop_early) {
+    for (bool go_on = true; go_on && best.trials < kMostTrials;) {
+      const Proposal proposal = fitter.propose();
+      best.search_seconds += processor_seconds() - resumed;
+      if (std::ranges::find(tried, proposal.plan.fixes) != tried.end()) break;
+      tried.push_back(proposal.plan.fixes);
+      go_on = learn_from(proposal, may_stop_early);
+    }
+  };
+  try_new_plans(true);
+  if (analysis::saw_only_first_steps(best.planned.coverage) &&
+      (best.found || !analysis::saw_only_first_steps(unplanned.coverage))) {
     const Proposal proposal = best.proposal;
-    best.found = false;
-    best.planned = unplanned;
-    ++best.trials;
-    fitter.learn(proposal, try_plan(proposal.plan, nullptr));
+    fitter.start_over(unplanned);
+    if (learn_from(proposal, false) && !best.found) try_new_plans(false);
   }
   if (best.found) std::ranges::copy(fitter.gave_way(), std::back_inserter(best.remarks));
 }

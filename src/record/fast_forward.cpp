@@ -123,6 +123,13 @@ Object add_work(Arguments arguments) {
   return Object::none();
 }
 
+Object work_done(Arguments /*arguments*/) { return Object::number(recorder()->stop_rule().work()); }
+
+Object ask_for_retake(Arguments /*arguments*/) {
+  recorder()->pace().ask_for_retake();
+  return Object::none();
+}
+
 Object percent_of_work(Arguments /*arguments*/) {
   return Object::number(static_cast<std::int64_t>(100 * recorder()->stop_rule().share_of_work()));
 }
@@ -252,6 +259,8 @@ std::span<python::MethodDefinition> agent_functions() {
       {"keep_gradients", exported<keep_gradients>},
       {"release_stand_ins", exported<release_stand_ins>},
       {"add_work", exported<add_work>},
+      {"work_done", exported<work_done>},
+      {"ask_for_retake", exported<ask_for_retake>},
       {"percent_of_work", exported<percent_of_work>},
       {"steps_ended", exported<steps_ended>},
       {"set_collectives", exported<set_collectives>},

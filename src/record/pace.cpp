@@ -57,7 +57,7 @@ void Pace::step_ended(bool may_pass_over) {
   ++streak_;
   ++position_.step;
   // What is passed over is believed to repeat. A step in full, ever more seldom, puts that to the test.
-  const bool refresh = position_.step >= next_refresh_;
+  const bool refresh = settings_.refreshes && position_.step >= next_refresh_;
   if (refresh) next_refresh_ *= 2;
   const bool in_full = std::exchange(news_in_step_, false) || refresh || !enabled() || !may_pass_over ||
                        settings_.full_steps.contains(position_.step);

@@ -16,6 +16,7 @@ class Pace {
   struct Settings {
     bool enabled = false;
     std::set<std::int64_t> full_steps, full_passes;  // an earlier run has asked for these
+    bool refreshes = true;
   };
   enum class Mode : std::uint8_t {
     in_full,

@@ -34,7 +34,6 @@ StopRule::Settings stop_settings() {
   settings.quick = vgpu::number_in_environment("OOMLESS_QUICK");
   settings.work = vgpu::number_in_environment("OOMLESS_WORK");
   settings.last_step = vgpu::number_in_environment("OOMLESS_LAST_STEP");
-  settings.ends_when_full = vgpu::number_in_environment("OOMLESS_ENDS_WHEN_FULL");
   settings.capacity = static_cast<std::int64_t>(vgpu::profile().capacity);
   return settings;
 }
@@ -50,7 +49,8 @@ Pace::Settings pace_settings(const StopRule& rule) {
   const bool needs_every_step = vgpu::number_in_environment("OOMLESS_COMPUTE_ALL") || std::getenv("OOMLESS_VERIFY") ||
                                 vgpu::number_in_environment("OOMLESS_RAISE_OOM");
   return {rule.looks_ahead() && !needs_every_step && vgpu::number_in_environment("OOMLESS_FAST_FORWARD"),
-          numbers_in_environment("OOMLESS_FULL_STEPS"), numbers_in_environment("OOMLESS_FULL_PASSES")};
+          numbers_in_environment("OOMLESS_FULL_STEPS"), numbers_in_environment("OOMLESS_FULL_PASSES"),
+          vgpu::number_in_environment("OOMLESS_REFRESHES") != 0};
 }
 
 Role role_in(Phase phase, const Origin& origin) {
@@ -213,7 +213,7 @@ Id Recorder::write_allocation(Address address, const Block& block, Id op) {
 
 void Recorder::announce_failure() {
   trace::format::Header* header = shared_header();
-  stop_rule_.will_not_do();
+  if (vgpu::number_in_environment("OOMLESS_ENDS_WHEN_FULL")) stop_rule_.will_not_do();
   if (std::exchange(failed_, true) || !header || header->failure_step) return;
   header->failure_phase = static_cast<std::uint32_t>(phase_);
   header->failure_step = stop_rule_.steps() + 1;

@@ -58,9 +58,7 @@ bool StopRule::is_spent() const {
 }
 
 // A cheap run may as well go on, and growth must be followed to be judged.
-bool StopRule::may_be_given_up() const {
-  return settings_.ends_when_full && settled_ && work_to_warm_up_ >= kCostlyWork && !growth();
-}
+bool StopRule::may_be_given_up() const { return settled_ && work_to_warm_up_ >= kCostlyWork && !growth(); }
 
 bool StopRule::is_last_step() const { return settled_ && (is_spent() || is_given_up()); }
 

@@ -19,7 +19,6 @@ class StopRule {
     std::int64_t work = 0;  // the bound, if not 0
     int last_step = 0;      // if not 0, an earlier run has shown that nothing new comes after it
     std::int64_t capacity = INT64_MAX;
-    bool ends_when_full = false;  // a costly run that will not do stops once it has settled
   };
   struct Step {
     std::uint64_t shapes = 0;  // a hash of the forward pass's shapes
@@ -43,7 +42,7 @@ class StopRule {
   // What was last entered as validation has turned out to be training.
   void retract_validation();
   void add_work(std::int64_t operators) { work_ += operators; }
-  // It has run out of memory, or its plan is not the one to keep.
+  // It has run out of memory, or its plan is not the one to keep. If costly, it then stops once it has settled.
   void will_not_do() { will_not_do_ = true; }
   Decision backward_ended();
   Decision step_ended(const Step& step);
@@ -60,6 +59,7 @@ class StopRule {
   // `will_not_do` would end it.
   [[nodiscard]] bool may_be_given_up() const;
   [[nodiscard]] bool repeats_earlier_run() const { return settings_.last_step != 0; }
+  [[nodiscard]] std::int64_t work() const { return work_; }
   [[nodiscard]] double share_of_work() const { return static_cast<double>(work_) / static_cast<double>(bound()); }
   [[nodiscard]] std::optional<Growth> growth() const;
   [[nodiscard]] bool shapes_vary() const { return shapes_vary_; }

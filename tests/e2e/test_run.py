@@ -128,6 +128,11 @@ COSTLY = """
 """
 
 
+SAVES = """
+    torch.save(model.state_dict(), "weights.pt")
+"""
+
+
 def dry_run_of_costly(folder, late_rows):
     words = ("--dry-run", "--gpu", "rtx4060", "--memory", "1200MiB", "--exact", "--show-output")
     command = (PYTHON, write_script(folder, COSTLY), late_rows)
@@ -150,6 +155,17 @@ def test_a_later_step_that_needs_more_is_planned_for(tmp_path):
     assert outcome.status == 0 and outcome.report["coverage"]["complete"], outcome
     assert "The first steps were not enough" in said(outcome) and "at least" not in said(outcome)
     assert outcome.report["unplanned_required"] > 2 * GIB and "unplanned_is_lower_bound" not in outcome.report
+
+
+def test_fit_follows_only_the_plan_that_it_keeps(tmp_path):
+    for name in ("late.txt", "tight"):
+        (tmp_path / name).touch()
+    words = ("--gpu", "rtx4060", "--memory", "1200MiB", "--exact", "--show-output")
+    outcome = reporting(
+        tmp_path, "fit", *words, "--", PYTHON, write_script(tmp_path, COSTLY + SAVES), 12000, whole=True
+    )
+    assert outcome.status == 0 and outcome.report["coverage"]["complete"] and outcome.report["trials"] > 1, outcome
+    assert outcome.stderr.count("ENDED with ") == outcome.stderr.count("ENDED without") == 1
 
 
 def test_of_several_plans_that_fit_only_the_one_that_is_kept_is_followed(tmp_path):

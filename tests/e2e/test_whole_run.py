@@ -195,6 +195,64 @@ def test_a_habit_that_changes_nothing_costs_no_steps_in_full(tmp_path, habit):
     assert calls % 100 == 0 if habit == "keeps_its_features" else calls < 25, outcome
 
 
+OWN_OPTIMIZER = """
+    import sys, torch
+    from torch import nn
+    habit, updates = sys.argv[1], 0
+
+    def update(self, closure=None):
+        global updates
+        passing = []
+        for index, weight in enumerate(self.param_groups[0]["params"]):
+            updates += 1
+            state = self.state[weight]
+            if not state:
+                count = torch.zeros(()) if habit == "is_bound" else 0
+                state.update(count=count, average=torch.zeros_like(weight), past=[])
+            state["count"] += 1
+            average = by_index[index] if habit == "counts_its_weights" else state["average"]
+            for _ in range(2):
+                average.mul_(0.9).add_(weight.grad + average)
+            weight.data.sub_(average.sign())
+            if state["count"] == 45:  # needs memory for one step
+                passing.append(torch.stack([average] * 8))
+            if habit == "keeps_a_history" and state["count"] % 25 == 1:
+                state["past"].append(average.clone())
+
+    class Own(torch.optim.Optimizer):
+        step = update
+
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(60)), nn.Linear(512, 256), nn.Linear(256, 128)).cuda()
+    by_index = [torch.zeros_like(weight) for weight in model.parameters()]
+    optimizer = torch.optim.SGD(model.parameters()) if habit == "is_bound" else Own(model.parameters(), {"lr": 1})
+    if habit == "is_bound":
+        optimizer.step = update.__get__(optimizer)
+    scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer)
+    for step in range(60):
+        model(torch.randn(8, 512, device="cuda")).sum().backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    print("UPDATES", updates)
+"""
+
+
+@pytest.mark.parametrize(
+    ("habit", "is_sampled"),
+    [("none", True), ("is_bound", True), ("keeps_a_history", False), ("counts_its_weights", False)],
+)
+def test_a_scripts_own_optimizer_steps_a_sample_and_its_events_need_what_they_would(tmp_path, habit, is_sampled):
+    command = ("--show-output", "--", PYTHON, write_script(tmp_path, OWN_OPTIMIZER), habit)
+    fast = reporting(tmp_path, "check", *command, whole=True)
+    full = reporting(tmp_path, "check", "--steps", 100, *command)
+    assert fast.report["coverage"]["complete"] and fast.report["coverage"]["steps_passed_over"] > 30, fast
+    peaks, true_peaks = fast.device["step_peaks"], full.device["step_peaks"]
+    assert true_peaks[44] > 2 * true_peaks[43]
+    assert [peaks[44], peaks[-1]] == pytest.approx([true_peaks[44], true_peaks[-1]], rel=0.01), fast
+    updates = [int(re.search(r"UPDATES (\d+)", run.stderr)[1]) for run in (fast, full)]
+    assert (updates[0] < updates[1] / 2) == is_sampled, updates
+
+
 def test_idle_collections_are_put_off_until_something_is_recorded(tmp_path):
     source = f"""{LAYERS}
 import gc

@@ -103,8 +103,8 @@ TEST(StopRule, LooksAheadUntilItsWorkIsDone) {
 }
 
 TEST(StopRule, EndsACostlyRunThatIsOutOfMemoryOnceItHasSettled) {
-  const auto last_with = [](bool ends_when_full, std::int64_t work_a_step, int failing_step, int leak = 0) {
-    StopRule rule({.work = 3'000'000, .ends_when_full = ends_when_full});
+  const auto last_with = [](std::int64_t work_a_step, int failing_step, int leak = 0) {
+    StopRule rule({.work = 3'000'000});
     do {
       if (rule.steps() + 1 == failing_step) rule.will_not_do();
       rule.add_work(work_a_step);
@@ -112,12 +112,11 @@ TEST(StopRule, EndsACostlyRunThatIsOutOfMemoryOnceItHasSettled) {
     } while (!rule.step_ended({1, 100, 50 + leak * rule.steps()}));
     return rule.steps();
   };
-  EXPECT_EQ(last_with(true, 10'000, 1), 12);
-  EXPECT_EQ(last_with(true, 10'000, 70), 70);
-  EXPECT_EQ(last_with(true, 10'000, 0), 300) << "it fits";
-  EXPECT_EQ(last_with(false, 10'000, 1), 300);
-  EXPECT_EQ(last_with(true, 1000, 1), 3000) << "it is cheap";
-  EXPECT_EQ(last_with(true, 10'000, 1, 8), 300) << "it grows";
+  EXPECT_EQ(last_with(10'000, 1), 12);
+  EXPECT_EQ(last_with(10'000, 70), 70);
+  EXPECT_EQ(last_with(10'000, 0), 300) << "it fits";
+  EXPECT_EQ(last_with(1000, 1), 3000) << "it is cheap";
+  EXPECT_EQ(last_with(10'000, 1, 8), 300) << "it grows";
 }
 
 template <class Floor>
@@ -176,6 +175,19 @@ TEST(Pace, RecordsTheSameWorkAgainWithMoreInUse) {
 TEST(Pace, RecordsTheStepsThatAreAskedFor) {
   EXPECT_EQ(passing_pace({.enabled = true, .full_steps = {3}}).mode(), Pace::Mode::in_full);
   EXPECT_EQ(passing_pace({.enabled = false}).mode(), Pace::Mode::in_full);
+}
+
+TEST(Pace, RecordsAStepNowAndThenUnlessAnEarlierRunHas) {
+  const auto steps_in_full = [](bool refreshes) {
+    std::vector<std::int64_t> steps;
+    for (Pace pace = passing_pace({.enabled = true, .refreshes = refreshes}); pace.position().step < 300;) {
+      pace.step_ended(true);
+      if (pace.mode() == Pace::Mode::in_full) steps.push_back(pace.position().step);
+    }
+    return steps;
+  };
+  EXPECT_EQ(steps_in_full(true), (std::vector<std::int64_t>{64, 128, 256}));
+  EXPECT_EQ(steps_in_full(false), std::vector<std::int64_t>{});
 }
 
 TEST(Splice, GivesANewerBlockThePlaceOfItsCounterpart) {

@@ -65,7 +65,10 @@ has_settled: Callable[[], int] = _functions["has_settled"]
 may_pass_over: Callable[[], int] = _functions["may_pass_over"]
 # (operators) Counts towards the run's bound.
 add_work: Callable[[int], None] = _functions["add_work"]
+work_done: Callable[[], int] = _functions["work_done"]
 percent_of_work: Callable[[], int] = _functions["percent_of_work"]
+# This step has not shown all that it would in full, so another run records it.
+ask_for_retake: Callable[[], None] = _functions["ask_for_retake"]
 # 0 while the run is being recorded, else OVER_STEPS or OVER_PASSES.
 passing: Callable[[], int] = _functions["passing"]
 # (signature, kind) -> it has been seen at this line, and is being passed over. If it is news, recording goes on.

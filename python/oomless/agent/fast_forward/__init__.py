@@ -16,6 +16,7 @@ from oomless.agent.fast_forward import (
     garbage,
     gradients,
     optimizers,
+    sampled_steps,
     values,
 )
 
@@ -35,5 +36,5 @@ def install() -> None:
         branches.install()
         batches.install()
     if native.may_pass_over():
-        for part in (calls, backward, gradients, optimizers, distributed, garbage):
+        for part in (calls, backward, gradients, optimizers, sampled_steps, distributed, garbage):
             part.install()

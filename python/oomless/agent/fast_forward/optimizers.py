@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from oomless import hooks, imports
 from oomless.agent import native, phases, sources
-from oomless.agent.fast_forward import backward, branches, values
+from oomless.agent.fast_forward import backward, branches, sampled_steps, values
 from oomless.runtime.storages import gradient_of
 
 # Every step of these is like the second. Others may start a preconditioner, or keep a history, at any step.
@@ -108,6 +108,13 @@ def _step(
         return loss
 
 
+def _step_unsteady(step: Callable[..., object], optimizer: Optimizer, /, *args: object, **kwargs: object) -> object:
+    run = functools.partial(step, optimizer, *args, **kwargs)
+    if _is_steady(type(optimizer)) or sampled_steps.has_arguments(args, kwargs):
+        return run()
+    return sampled_steps.step(run, optimizer)
+
+
 def _closure_then_look(closure: Callable[[], object], optimizer: Optimizer) -> object:
     loss = closure()
     _passes_over(optimizer)  # which it cannot, as this step is being recorded
@@ -169,6 +176,7 @@ def _leave_unstaged(staging: ModuleType) -> None:
 def install() -> None:
     imports.when_imported("oomless.residency.staging", _leave_unstaged)
     hooks.around_optimizer_steps(hooks.Order.FAST_FORWARD, functools.partial(_step, True))
+    hooks.inside_optimizer_steps(hooks.Order.FAST_FORWARD, _step_unsteady)
     hooks.inside_optimizer_steps(hooks.Order.FAST_FORWARD, functools.partial(_step, False))
     hooks.around(torch.nn.utils, "clip_grad_norm_", hooks.Order.FAST_FORWARD, _clip_norm)
     if hasattr(torch.nn.utils, "get_total_norm"):
