@@ -27,6 +27,7 @@ is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling"
 class Order(enum.IntEnum):
     """Outermost first."""
 
+    COUNTING = enum.auto()  # hears of calls that a check passes over too
     FAST_FORWARD = enum.auto()  # may answer for everything further in
     CAPTURE = enum.auto()  # `verify` records what the script sees
     PLAN = enum.auto()

@@ -223,17 +223,20 @@ def test_a_save_gets_the_host_memory_that_gradients_had(tmp_path):
 
         model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, device="cuda") for _ in range(64)))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for step in range(3):
+        for step in range(62):
             model(torch.ones(4096, device="cuda")).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
-            if step == 1:
+            if step % 20 == 1:
                 torch.save({name: value.cpu() for name, value in model.state_dict().items()}, "last.pt")
     """
     # The weights, their gradients and the copy take 4 GiB each, and the card has room for 1 GiB of them.
     outcome = fit(tmp_path, "2GiB", "--host-memory", "9.5GiB", source=source)
     assert outcome.status == 0, outcome
     assert outcome.report["host"]["pinned"] + 4 * GIB > 9.5 * GIB > outcome.report["host"]["peak"]
+    words = ("--gpu", "3090", "--plan", "plan.json", "--", PYTHON, write_script(tmp_path, source))
+    passed_over = reporting(tmp_path, "check", *words, whole=True).report
+    assert passed_over["coverage"]["steps_passed_over"] > 30 and passed_over["host"]["peak"] < 9.5 * GIB
 
 
 @pytest.mark.parametrize(("folder", "cause"), [("missing", "missing is none"), ("/dev/shm", "is in host memory")])

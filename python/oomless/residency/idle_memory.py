@@ -25,7 +25,7 @@ class IdleMemory:
         self._has_asked = False
         self._steps: collections.Counter[int] = collections.Counter()  # by optimizer, since the script last asked
         self._training_thread: int | None = None
-        runtime.on_close(hooks.inside_optimizer_steps(hooks.Order.PLAN, self._step).remove)
+        runtime.on_close(hooks.around_optimizer_steps(hooks.Order.COUNTING, self._step).remove)
         runtime.around(torch.nn.Module, "state_dict", self._state_dict)
 
     def _step(self, step: Callable[..., object], optimizer: object, /, *args: object, **kwargs: object) -> object:
@@ -39,10 +39,13 @@ class IdleMemory:
             self._has_asked = True
             self._steps.clear()
             if not asks_in_every_step and _may_wait_for_the_card():
-                for let_go in self.holders:
-                    let_go()
-                self._host.sweep()
+                self.give_back()
         return state_dict(*args, **kwargs)
+
+    def give_back(self) -> None:
+        for let_go in self.holders:
+            let_go()
+        self._host.sweep()
 
 
 def _may_wait_for_the_card() -> bool:

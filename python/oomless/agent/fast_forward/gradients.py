@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import os
 import sys
+from types import ModuleType
 from typing import Callable, Iterable, Iterator
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from oomless import hooks, imports
 from oomless.agent import native, owners, phases
 from oomless.agent.fast_forward import distributed
 from oomless.runtime import storages
@@ -32,9 +34,9 @@ class _Pool:
 
 def hooks_of(weight: torch.Tensor, table: str) -> list[Callable[[torch.Tensor], object]]:
     """A plan's hooks expect the forward pass that was passed over."""
-    hooks = (getattr(weight, table, None) or {}).values()
+    found = (getattr(weight, table, None) or {}).values()
     return [
-        hook for hook in hooks if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("oomless")
+        hook for hook in found if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("oomless")
     ]
 
 
@@ -142,7 +144,19 @@ def hand_out(weights: list[torch.Tensor], hooked: Iterable[torch.Tensor]) -> Non
             hook(weight)
 
 
+def _give_back(give_back: Callable[..., None], memory: object) -> None:
+    """Stand-ins would hold on to the homes, and only a real backward pass makes new ones. So each time is news."""
+    if _Pool.homes:
+        native.repeats(hash(("homes", native.steps_ended())), native.OTHER)
+    give_back(memory)
+
+
+def _watch_idle_memory(module: ModuleType) -> None:
+    hooks.around(module.IdleMemory, "give_back", hooks.Order.FAST_FORWARD, _give_back)
+
+
 def install() -> None:
     phases.on_step_end.append(_fill)
     if os.environ.get("OOMLESS_PLAN"):
         phases.on_backward_end.append(_note_homes)
+        imports.when_imported("oomless.residency.idle_memory", _watch_idle_memory)
