@@ -59,12 +59,19 @@ class _Chain:
         self.hooks = [entry for entry in self.hooks if entry[1] is not hook]
 
     def wrap(self, original: Callable[..., object]) -> Callable[..., object]:
+        nested: tuple[object, Callable[..., object]] = None, original  # for which list of hooks
+
         @functools.wraps(original)
         def hooked(*args: object, **kwargs: object) -> object:
-            call = original
-            if not is_compiling():
-                for _, hook in self.hooks:
+            nonlocal nested
+            if is_compiling():
+                return original(*args, **kwargs)
+            hooks, call = nested
+            if hooks is not self.hooks:
+                hooks, call = self.hooks, original
+                for _, hook in hooks:
                     call = functools.partial(hook, call)
+                nested = hooks, call
             return call(*args, **kwargs)
 
         return hooked

@@ -96,7 +96,7 @@ def entry_if_named(module: Module) -> Entry | None:
 
 def named(module: Module) -> Entry:
     """The module's entry. Asking for one without a name names every module alive, for good."""
-    entry = _entry(module)
+    entry = _entries.get(id(module)) or _entry(module)
     if entry.name is None:
         with Turn.lock:
             name_all()

@@ -139,7 +139,8 @@ class Deferred:
         with self._lock:
             private = self._by_parameter.get(id(parameter))
             if private is not None:
-                self.pay(private)
+                if private.owed:
+                    self.pay(private)
                 self.forget(id(parameter))
         return private
 

@@ -6,6 +6,8 @@ A gradient stays bound to its memory on the card until its download is over, so 
 from __future__ import annotations
 
 import collections
+import contextlib
+import functools
 import weakref
 from typing import Callable
 
@@ -17,27 +19,58 @@ from oomless.residency.clipping import Clipping
 from oomless.residency.home import Home
 from oomless.residency.host_memory import HostFullError
 from oomless.residency.idle_memory import IdleMemory
-from oomless.residency.schedule import Schedule
-from oomless.residency.transfers import Copy, Transfers
+from oomless.residency.schedule import BATCHES_IN_WINDOW, Schedule
+from oomless.residency.transfers import Copy, Transfers, current_stream
 from oomless.runtime import storages
 from oomless.runtime.runtime import Runtime
 from oomless.runtime.writes import Watcher, Writes
 
 
 class _Download(Watcher):
-    def __init__(self, gradient: _Gradient, on_card: UntypedStorage, copy: Copy) -> None:
-        self.gradient, self.on_card, self.copy = gradient, on_card, copy
+    def __init__(self, queue: _Queue, on_card: UntypedStorage) -> None:
+        self._queue, self.on_card = queue, on_card
+        self.started: Copy | None = None
         self.is_current = self.may_be_repeated = True
+
+    def copy(self) -> Copy:
+        if self.started is None:
+            self._queue.start()
+        assert self.started is not None
+        return self.started
 
     def before_write(self, storage: UntypedStorage) -> None:
         """As by a hook of the script's. One on another stream may still be at work when backward ends."""
-        self.may_be_repeated = self.copy.is_owners_turn()
+        self.may_be_repeated = self.copy().is_owners_turn()
         self.is_current = False
-        self.copy.finish()
+        self.copy().finish()
 
     def before_collective(self, storage: UntypedStorage) -> None:
         self.before_write(storage)
         self.may_be_repeated = False
+
+
+class _Queue:
+    """Small gradients of one stream, which wait for each other to start their downloads as one batch."""
+
+    def __init__(self, transfers: Transfers, stream: torch.cuda.Stream) -> None:
+        self._transfers, self._stream = transfers, stream
+        self._waiting: list[tuple[_Download, Tensor, Tensor]] = []  # with source and target
+        self.bytes = 0
+
+    def add(self, on_card: UntypedStorage, source: Tensor, target: Tensor) -> _Download:
+        download = _Download(self, on_card)
+        self._waiting.append((download, source, target))
+        self.bytes += on_card.nbytes()
+        return download
+
+    def start(self) -> None:
+        downloads, sources, targets = zip(*self._waiting)
+        self._waiting, self.bytes = [], 0
+        is_current = current_stream(self._stream.device_index) is self._stream
+        with self._transfers.unseen(), contextlib.nullcontext() if is_current else torch.cuda.stream(self._stream):
+            copies = self._transfers.download_all(list(sources), list(targets)).split()
+        for download, copy in zip(downloads, copies):
+            download.started = copy
 
 
 class _Gradient(Watcher):
@@ -56,17 +89,24 @@ class _Gradient(Watcher):
         gradient = None if parameter is None else storages.gradient_of(parameter)
         return gradient if gradient is not None and storages.is_dense(gradient) and not gradient.requires_grad else None
 
-    def _is_at_home(self, gradient: Tensor | None) -> bool:
-        home = self._home
-        is_there = gradient is not None and home is not None and storages.identity(gradient) == home.key
-        return is_there and storages.is_alone(gradient)
+    def _in(self, storage: int) -> Tensor | None:
+        """The gradient, if it has that storage, which it was dense to get."""
+        parameter = self._parameter()
+        gradient = None if parameter is None else storages.gradient_of(parameter)
+        if gradient is None or gradient.requires_grad or not storages.has_storage(gradient):
+            return None
+        return gradient if storages.identity(gradient) == storage else None
+
+    def _at_home(self) -> Tensor | None:
+        gradient = None if self._home is None else self._in(self._home.key)
+        return gradient if gradient is not None and storages.is_alone(gradient) else None
 
     def bytes_to_fetch(self) -> int:
         parameter = self._parameter()
         return 0 if parameter is None or storages.gradient_of(parameter) is None else self.size
 
     def source(self) -> Home | None:
-        return self._home if self._upload is None and self._is_at_home(self._tensor()) else None
+        return self._home if self._upload is None and self._at_home() is not None else None
 
     def expect(self, upload: Copy) -> None:
         assert self._home is not None
@@ -83,10 +123,10 @@ class _Gradient(Watcher):
 
     def before_accumulation(self) -> None:
         with self._transfers.unseen():
-            gradient = self._tensor()
-            self._forecast.before_accumulation(is_first=gradient is None)
             self._gradients.clipping.deferred.release(self._parameter())
-            if self._home is not None and self._is_at_home(gradient):
+            gradient = self._at_home()
+            self._forecast.before_accumulation(is_first=gradient is None and self._tensor() is None)
+            if self._home is not None and gradient is not None:
                 upload = self._upload or self._transfers.upload(self._home.on_host, self._home.device)
                 self._home.bind(gradient, upload.result())
             self.cancel_prefetch()
@@ -106,9 +146,11 @@ class _Gradient(Watcher):
             except HostFullError:
                 self._on_host_full()
                 return None
-        copy = self._transfers.download_all([self._home.source_of(gradient)], [self._home.on_host])
-        download = _Download(self, on_card, copy)
+        queue = self._gradients.queue_of(gradient.get_device())
+        download = queue.add(on_card, self._home.source_of(gradient), self._home.on_host)
         self._gradients.writes.watch_own(on_card, download)
+        if queue.bytes >= self._gradients.schedule.outbound // BATCHES_IN_WINDOW:
+            queue.start()
         return download
 
     def let_go_of_idle_home(self) -> None:
@@ -118,16 +160,17 @@ class _Gradient(Watcher):
 
     def leave(self, download: _Download) -> bool:
         """False if the gradient is still on the card, and may be downloaded again."""
-        download.copy.finish()
+        copy = download.copy()
+        copy.finish()
         self._gradients.writes.unwatch(download.on_card, download)
-        gradient = self._tensor()
-        if gradient is None or self._home is None or storages.identity(gradient) != download.on_card._cdata:
+        gradient = self._in(download.on_card._cdata)
+        if gradient is None or self._home is None:
             return True
         if not download.is_current or not storages.is_alone(gradient):
             return not download.may_be_repeated
         storages.rebind(gradient, self._home.storage)
         del gradient  # it would count as the script's
-        if not self._forecast.was_shown and download.copy.is_owners_turn():
+        if not self._forecast.was_shown and copy.is_owners_turn():
             private = self._gradients.clipping.deferred.keep(self._parameter(), self._forecast.show)
             if private is not None and not storages.holders(download.on_card):
                 self._forecast.answer(private, download.on_card)
@@ -143,7 +186,14 @@ class Gradients:
         self._downloads: collections.OrderedDict[_Gradient, _Download] = collections.OrderedDict()
         self._bytes = 0
         self._left_behind: dict[_Gradient, None] = {}
+        self._queues: dict[int, _Queue] = {}  # by stream
         runtime.service(IdleMemory).holders.append(self._let_go_of_idle_homes)
+
+    def queue_of(self, card: int) -> _Queue:
+        stream = current_stream(card)
+        if id(stream) not in self._queues:
+            self._queues[id(stream)] = _Queue(self.transfers, stream)
+        return self._queues[id(stream)]
 
     def _let_go_of_idle_homes(self) -> None:
         for gradient in list(self._known.values()):
@@ -157,8 +207,8 @@ class Gradients:
         gradient = self._known[id(parameter)] = _Gradient(self, parameter, on_host_full)
         forget = weakref.finalize(parameter, self._forget, id(parameter))
         scripts = dict(parameter._post_accumulate_grad_hooks or {})
-        before = parameter.register_hook(unserializable_hook(lambda _: self._before_accumulation(gradient)))
-        after = parameter.register_post_accumulate_grad_hook(lambda _: self._after_accumulation(gradient))
+        before = parameter.register_hook(unserializable_hook(functools.partial(self._before_accumulation, gradient)))
+        after = parameter.register_post_accumulate_grad_hook(functools.partial(self._after_accumulation, gradient))
         for key in scripts:  # they run later, so that what they write is announced
             parameter._post_accumulate_grad_hooks[key] = parameter._post_accumulate_grad_hooks.pop(key)
         for undo in (forget.detach, before.remove, after.remove):
@@ -168,12 +218,12 @@ class Gradients:
         del self._known[parameter_id]
         self.clipping.deferred.forget(parameter_id)
 
-    def _before_accumulation(self, gradient: _Gradient) -> None:
+    def _before_accumulation(self, gradient: _Gradient, _incoming: Tensor) -> None:
         self.schedule.at_end_of_backward(self._finish_all)
         self._left_behind[gradient] = None  # under autograd.grad, no accumulation follows
         gradient.before_accumulation()
 
-    def _after_accumulation(self, gradient: _Gradient) -> None:
+    def _after_accumulation(self, gradient: _Gradient, _parameter: Tensor) -> None:
         with self.transfers.unseen():
             if gradient in self._downloads:
                 self._finish(gradient)

@@ -27,18 +27,17 @@ class Home:
             self._form = storages.geometry(like)
             self.on_host = storages.view_of(self.on_host.untyped_storage(), self._form)
 
-    def _has_form(self, tensor: Tensor) -> bool:
-        return storages.geometry(tensor) == self._form and not tensor.is_inference()
-
-    def bind(self, tensor: Tensor, arrived: Tensor) -> None:
-        """To an upload of `on_host`."""
-        if self._has_form(tensor):
+    def bind(self, tensor: Tensor, arrived: Tensor) -> storages.Geometry:
+        """To an upload of `on_host`. Returns the tensor's form."""
+        form = storages.geometry(tensor)
+        if form == self._form and not tensor.is_inference():
             storages.set_data(tensor, arrived)
         else:
-            storages.rebind(tensor, arrived.untyped_storage())
+            storages.rebind(tensor, arrived.untyped_storage(), form)
+        return form
 
     def source_of(self, tensor: Tensor) -> Tensor:
         """All of the tensor's storage, in the form of `on_host`."""
-        if self._has_form(tensor):
+        if storages.geometry(tensor) == self._form and not tensor.is_inference():
             return storages.data_of(tensor)
         return storages.view_of(tensor.untyped_storage(), storages.geometry(self.on_host))

@@ -22,7 +22,7 @@ from oomless.runtime.runtime import Runtime
 from oomless.runtime.targets import Targets
 
 # Starting copies costs the host as much as one of them, so they start in batches of this share of the window.
-_BATCHES_IN_WINDOW = 8
+BATCHES_IN_WINDOW = 4
 
 
 class Prefetchable(Protocol):
@@ -35,7 +35,7 @@ class Prefetchable(Protocol):
 
 
 def prefetch(transfers: Transfers, items: Iterable[Prefetchable]) -> None:
-    """They are distinct."""
+    """Unseen. They are distinct."""
     by_card: dict[torch.device, tuple[list[Prefetchable], list[Tensor]]] = {}
     for item in items:
         home = item.source()
@@ -51,7 +51,7 @@ def prefetch(transfers: Transfers, items: Iterable[Prefetchable]) -> None:
 class _Pass:
     def __init__(self, transfers: Transfers, is_backward: bool, window: int) -> None:
         self._transfers, self.is_backward, self.is_open = transfers, is_backward, True
-        self._window, self._batch_bytes = window, window // _BATCHES_IN_WINDOW
+        self._window, self._batch_bytes = window, window // BATCHES_IN_WINDOW
         self.asked: list[weakref.ref[Prefetchable]] = []
         self.expected: list[weakref.ref[Prefetchable]] = []
         self.when_done: list[Callable[[], None]] = []
@@ -60,29 +60,38 @@ class _Pass:
         self._sizes: dict[Prefetchable, int] = {}
 
     def advance(self, item: Prefetchable) -> None:
-        reference, ahead, passed = weakref.ref(item), self._ahead, [item]
+        reference, position, passed = weakref.ref(item), self._position, [item]
         self.asked.append(reference)
-        try:
-            position = self.expected.index(reference, self._position) + 1
-        except ValueError:
-            position = self._position
-        for reference in self.expected[self._position : min(position, self._frontier)]:
-            earlier = reference()
-            if earlier is not None:
-                ahead[earlier] -= 1
-                if not ahead[earlier]:
-                    del ahead[earlier]
-                    self._bytes -= self._sizes.pop(earlier)
-                    if earlier is not item:
-                        passed.append(earlier)
-        self._position = position
-        if position >= self._frontier or self._bytes + self._batch_bytes <= self._window:
-            self._frontier = max(position, self._frontier)
+        if position < self._frontier and self.expected[position] is reference:
+            self._position += 1
+            self._leave_behind(item)
+        else:
+            passed += self._skip_to(reference)
+        if self._position >= self._frontier or self._bytes + self._batch_bytes <= self._window:
+            self._frontier = max(self._position, self._frontier)
             with self._transfers.unseen():
                 self._fill_window()
         for earlier in passed:
-            if earlier not in ahead:
+            if earlier not in self._ahead:
                 earlier.cancel_prefetch()
+
+    def _skip_to(self, reference: weakref.ref[Prefetchable]) -> list[Prefetchable]:
+        """Returns what was prefetched on the way there."""
+        start = self._position
+        with contextlib.suppress(ValueError):
+            self._position = self.expected.index(reference, start) + 1
+        references = self.expected[start : min(self._position, self._frontier)]
+        skipped = [item for item in (reference() for reference in references) if item is not None]
+        for item in skipped:
+            self._leave_behind(item)
+        return skipped
+
+    def _leave_behind(self, item: Prefetchable) -> None:
+        times = self._ahead.pop(item)
+        if times > 1:
+            self._ahead[item] = times - 1
+        else:
+            self._bytes -= self._sizes.pop(item)
 
     def _fill_window(self) -> None:
         ahead, expected = self._ahead, self.expected
@@ -142,6 +151,15 @@ class Schedule:
         if not current.asked:
             current.expected = self._orders[current.is_backward].get(item, [])
         current.advance(item)
+
+    def ask_all(self, items: Iterable[Prefetchable]) -> None:
+        """As `ask` for each."""
+        current = self._current()
+        for item in items:
+            if current is None or not current.asked:
+                self.ask(item)
+            else:
+                current.advance(item)
 
     def at_end_of_backward(self, action: Callable[[], None]) -> None:
         current = self._current()

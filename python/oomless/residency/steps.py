@@ -6,6 +6,7 @@ from __future__ import annotations
 import contextlib
 from typing import Callable, ContextManager, List
 
+import torch
 from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
@@ -29,10 +30,13 @@ class _Group(Watcher):
         self._on_host = list(map(transfers.host.on_host, self._homes))
         self._upload = transfers.upload_all(self._on_host, tensors[0].device)
         self._on_card: list[Tensor] = []
+        self._at_home: list[Tensor] = []  # as the tensors were; PyTorch's own optimizers change no tensor's form
         self._clean: set[int] = set()  # storages on the card
 
     def bind(self) -> None:
         self._on_card = self._upload.finish()
+        with torch._C.DisableTorchFunction():
+            self._at_home = list(map(storages.data_of, self._tensors))
         for tensor, home, arrived in zip(self._tensors, self._homes, self._on_card):
             self._writes.announce_storage(home)
             on_card = arrived.untyped_storage()
@@ -45,9 +49,11 @@ class _Group(Watcher):
         self._clean.discard(storage._cdata)
 
     def leave(self) -> list[Copy]:
+        """Unseen."""
         on_card, self._on_card = self._on_card, []
-        for tensor, home in zip(self._tensors, self._homes):
-            storages.rebind(tensor, home)
+        for tensor, at_home in zip(self._tensors, self._at_home):
+            storages.set_data(tensor, at_home)
+        self._at_home = []
         written = [pair for pair in zip(on_card, self._on_host) if storages.identity(pair[0]) not in self._clean]
         return [self._transfers.download_all(*map(list, zip(*written)))] if written else []
 
@@ -60,7 +66,7 @@ class StreamedSteps:
 
     def _is_offloaded(self, tensor: Tensor) -> bool:
         """One that shares its storage is stepped where it is."""
-        return storages.is_dense(tensor) and self._transfers.host.holds(tensor) and self._transfers.can_move(tensor)
+        return storages.has_storage(tensor) and self._transfers.host.holds(tensor) and self._transfers.can_move(tensor)
 
     def _prefetch(self, optimizer: Optimizer, parameters: list[Tensor], with_state: bool) -> list[_Group]:
         state = stepping.state_of(optimizer, parameters) if with_state else ()

@@ -35,42 +35,56 @@ def current_stream(card: int) -> torch.cuda.Stream:
     return _stream(*_current_stream(card))
 
 
+class _Batch:
+    """Copies that began together. The stream that started them has to wait for them only once."""
+
+    __slots__ = ("card", "done", "is_awaited", "owner")
+
+    def __init__(self, card: int, owner: tuple[int, int, int], done: Event) -> None:
+        self.card, self.owner, self.done, self.is_awaited = card, owner, done, False
+
+    def hold_owner(self) -> None:
+        self.done.wait(_stream(*self.owner))
+        self.is_awaited = True
+
+
 class Copy:
     """Copies under way. It holds their bytes on the card until the script's stream has been told to wait."""
 
-    __slots__ = ("_card", "_on_card", "_owner", "done")
+    __slots__ = ("_batch", "_on_card", "done")
 
-    def __init__(self, on_card: list[Tensor], card: int, owner: torch.cuda.Stream, done: Event) -> None:
-        self._on_card, self._card, self._owner, self.done = on_card, card, owner, done
+    def __init__(self, on_card: list[Tensor], batch: _Batch) -> None:
+        self._on_card, self._batch, self.done = on_card, batch, batch.done
 
     def is_owners_turn(self) -> bool:
         """Whether the stream that started the copy is the current one."""
-        return current_stream(self._card) is self._owner
+        return _current_stream(self._batch.card) == self._batch.owner
 
     def finish(self) -> list[Tensor]:
         """The first call returns the bytes on the card, safe to use or to drop."""
         on_card, self._on_card = self._on_card, []
         if on_card:
-            self.done.wait(self._owner)
-            user = current_stream(self._card)
-            if user is not self._owner:
+            batch = self._batch
+            if not batch.is_awaited:
+                batch.hold_owner()
+            if _current_stream(batch.card) != batch.owner:
+                user = current_stream(batch.card)
                 self.done.wait(user)
                 for tensor in on_card:
                     tensor.record_stream(user)
         return on_card
 
     def result(self) -> Tensor:
-        (on_card,) = self.finish()
-        return on_card
+        return self.finish()[0]
 
     def split(self) -> list[Copy]:
         """One for each tensor, so that each can leave the card by itself."""
         on_card, self._on_card = self._on_card, []
-        return [Copy([tensor], self._card, self._owner, self.done) for tensor in on_card]
+        return [Copy([tensor], self._batch) for tensor in on_card]
 
     def __del__(self) -> None:
-        if self._on_card:
-            self.done.wait(self._owner)
+        if self._on_card and not self._batch.is_awaited:
+            self._batch.hold_owner()
 
 
 class _Unseen:
@@ -130,8 +144,7 @@ class Transfers:
             made = torch.cuda.Stream()
             self._streams[card, outbound] = made, (made.stream_id, made.device_index, made.device_type)
         (side, side_id), owner_id, event = self._streams[card, outbound], _current_stream(card), Event()
-        owner = _stream(*owner_id)
-        event.record(owner)
+        event.record(_stream(*owner_id))
         event.wait(side)
         if after is not None:
             after.wait(side)
@@ -142,7 +155,7 @@ class Transfers:
         finally:
             _set_stream(*owner_id)
         event.record(side)  # the wait above stays one for the earlier record
-        return Copy(on_card, card, owner, event)
+        return Copy(on_card, _Batch(card, owner_id, event))
 
     def download(self, storage: UntypedStorage, on_host: Tensor, after: Event | None = None) -> Copy:
         """`after` ends a copy that read `on_host`, and the script's stream may not have waited for it."""
@@ -155,12 +168,12 @@ class Transfers:
             return self._start([torch.empty_like(on_host, device=device)], [on_host], False, after)
 
     def download_all(self, on_card: list[Tensor], on_host: list[Tensor]) -> Copy:
-        with self._thread.unseen:
-            return self._start(on_card, on_host, True, None)
+        """Unseen."""
+        return self._start(on_card, on_host, True, None)
 
     def upload_all(self, on_host: list[Tensor], device: torch.device) -> Copy:
-        with self._thread.unseen:
-            return self._start([torch.empty_like(one, device=device) for one in on_host], on_host, False, None)
+        """Unseen."""
+        return self._start([torch.empty_like(one, device=device) for one in on_host], on_host, False, None)
 
     def pinned(self, count: int) -> Tensor:
         """For a passing copy. PyTorch reuses it only once the copies that it has seen are done.

@@ -44,6 +44,7 @@ class OffloadedWeight(Watcher):
         self._views: dict[int, weakref.ref[Tensor]] = {}
         self._on_card: UntypedStorage | None = None
         self._at_home: Tensor | None = None  # as the tensor was before it was bound to its copy
+        self._form: storages.Geometry | None = None  # of that
         self._version = 0
 
     def is_at_home(self, tensor: Tensor) -> bool:
@@ -68,7 +69,8 @@ class OffloadedWeight(Watcher):
     def _await_arrival(self) -> Tensor:
         if self._arrived is None:
             if self._upload is None:
-                prefetch(self._transfers, [self])
+                with self._transfers.unseen():
+                    prefetch(self._transfers, [self])
             assert self._upload is not None
             self._arrived, self._upload = self._upload.result(), None
         return self._arrived
@@ -79,20 +81,20 @@ class OffloadedWeight(Watcher):
         self._weights.schedule.ask(self)
         return arrived
 
-    def make_resident(self) -> None:
-        """Unseen."""
+    def make_resident(self) -> bool:
+        """Unseen. False if it stays in host memory."""
         tensor = self._tensor()
         if tensor is not None and self._on_card is None:
             if not self._read_only and storages.holders(self.home) > 1:
                 self.cancel_prefetch()  # a view would not see what the call writes, so the call works on the host's
-                return
+                return False
             arrived, self._arrived = self._await_arrival(), None
             on_card = self._on_card = arrived.untyped_storage()
             self._at_home, self._version = storages.data_of(tensor), storages.version_of(tensor)
-            self._place.bind(tensor, arrived)
+            self._form = self._place.bind(tensor, arrived)
             self._weights.saving.cached[on_card._cdata] = self
             self._writes.watch_own(on_card, self)
-        self._weights.schedule.ask(self)
+        return True
 
     def evict(self, even_if_viewed: bool = False) -> None:
         """Unseen. Unless a view of the copy is alive, which is tried again later."""
@@ -113,7 +115,7 @@ class OffloadedWeight(Watcher):
         was_written = self.is_dirty or (tensor is not None and storages.version_of(tensor) != self._version)
         if was_written or not self._read_only:
             self._transfers.download(on_card, self._transfers.host.on_host(self.home)).finish()
-        if is_bound and storages.geometry(tensor) == storages.geometry(at_home):
+        if is_bound and storages.geometry(tensor) == self._form:
             storages.set_data(tensor, at_home)
         elif is_bound:
             views.append(tensor)
@@ -204,9 +206,10 @@ class Weights:
         first_node = torch._C._autograd._get_sequence_nr()
         with self.transfers.unseen(), _below_modes():
             prefetch(self.transfers, weights)
+            resident = [weight for weight in weights if weight.make_resident()]
             for weight in weights:
-                weight.make_resident()
                 weight.users += 1
+            self.schedule.ask_all(resident)
         try:
             with self.saving.packing() if self.saving.may_hook() else contextlib.nullcontext():
                 result = call(*args, **kwargs)

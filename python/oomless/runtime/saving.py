@@ -24,6 +24,7 @@ Kept = Callable[[], Tensor]
 # Takes a tensor over, or returns None to leave it to the hooks further out.
 Pack = Callable[[Tensor], "Kept | None"]
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 _NOTHING = torch.empty(0, device="cpu")
 _next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
@@ -51,7 +52,7 @@ class Saved(weakref.ref, Watcher):
 
     def hold(self) -> Saved:
         """Keeps the tensor where it is."""
-        if self.tensor.grad_fn is not None:
+        if not self.tensor.is_leaf:
             self.tensor = self.tensor.detach()
         return self
 
@@ -191,10 +192,10 @@ class Saving:
     @contextlib.contextmanager
     def packing(self, pack: Pack | None = None, drops: bool = False) -> Iterator[None]:
         outer, is_ours, cached = self.innermost(), self.is_free(), self.cached
-        has_storage, identity = torch._C._has_storage, storages.identity
+        has_storage, identity = storages.has_storage, storages.identity
 
         def keep(tensor: Tensor) -> Kept:
-            if cached and type(tensor) is not Tensor and storages.wraps_others(type(tensor)):
+            if cached and type(tensor) not in _PLAIN and storages.wraps_others(type(tensor)):
                 self.adopt(storages.parts_of(tensor))
             elif cached and has_storage(tensor) and identity(tensor) in cached and storages.is_dense(tensor):
                 if is_ours:

@@ -14,6 +14,8 @@ _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
 set_data: Callable[[Tensor, Tensor], None] = Tensor.__base__.data.__set__  # past the hook in saving.py
 data_of: Callable[[Tensor], Tensor] = Tensor.__base__.data.__get__
 gradient_of: Callable[[Tensor], Tensor] = Tensor.__base__.grad.__get__  # or None; past the hook in deferred.py
+has_storage: Callable[[Tensor], bool] = torch._C._has_storage
+_use_count: Callable[[int], int] = torch._C._storage_Use_Count
 
 
 def wraps_others(kind: type[Tensor]) -> bool:
@@ -28,7 +30,7 @@ def is_dense(tensor: Tensor) -> bool:
         and (tensor.is_cuda or tensor.is_cpu)
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and (type(tensor) is Tensor or not wraps_others(type(tensor)))
-        and torch._C._has_storage(tensor)
+        and has_storage(tensor)
     )
 
 
@@ -69,22 +71,21 @@ def size_of(tensor: Tensor) -> int:
 
 
 def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version  # type: ignore[no-any-return]
+    except RuntimeError:  # an inference tensor has none
+        return 0
 
 
 def holders(storage: UntypedStorage) -> int:
     """How many tensors use it."""
-    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+    return _use_count(storage._cdata) - 1
 
 
 def is_alone(tensor: Tensor) -> bool:
     """Whether a dense tensor is all of its storage, so that moving it would leave no view behind."""
     storage = tensor.untyped_storage()
-    return (
-        tensor._base is None
-        and 0 < tensor.numel() * tensor.element_size() == storage.nbytes()
-        and holders(storage) == 1
-    )
+    return tensor._base is None and 0 < tensor.nbytes == storage.nbytes() and _use_count(storage._cdata) == 2
 
 
 def rebind(tensor: Tensor, storage: UntypedStorage, place: Geometry | None = None) -> None:

@@ -144,9 +144,9 @@ class Targets:
         if not wrappings:
             return call(module, *args, **kwargs)
         call = functools.partial(call, module)
-        for wrapping in wrappings:
+        for wrapping in wrappings[:-1]:
             call = functools.partial(_enter, wrapping.wrapper, module, call)
-        return call(*args, **kwargs)
+        return wrappings[-1].wrapper(module, call, args, kwargs)
 
     def _around_compiled(self, module: Module) -> list[_Wrapping]:
         """A compiled module is one unit. Its activations and weights can be offloaded around it, and no more."""

@@ -36,7 +36,6 @@ _METADATA_ONLY = frozenset({
     "set_", "set_data", "record_stream", "_coalesced_", "sparse_resize_", "sparse_resize_and_clear_",
     "resize_as_sparse_",
 })  # fmt: skip
-_has_storage = torch._C._has_storage
 _NUMBERS = frozenset((bool, int, float, complex))
 _COLLECTIVES = ("all", "broadcast", "gather", "recv", "reduce", "scatter")
 
@@ -138,7 +137,7 @@ class Writes:
         return not (self._watched or self._owners or self.stays_armed)
 
     def _is_watched(self, tensor: Tensor) -> bool:
-        key = storages.identity(tensor) if _has_storage(tensor) else None
+        key = storages.identity(tensor) if storages.has_storage(tensor) else None
         return key in self._watched or key in self._owners
 
     def announce(self, tensor: Tensor) -> None:
@@ -147,7 +146,8 @@ class Writes:
             self.announce_storage(tensor.untyped_storage())
 
     def announce_storage(self, storage: UntypedStorage) -> None:
-        if storage._cdata not in self.managed_by_fsdp:
+        key = storage._cdata
+        if (key in self._watched or key in self._owners) and key not in self.managed_by_fsdp:
             with self._pause:
                 for watcher in self._take_watchers(storage):
                     watcher.before_write(storage)
