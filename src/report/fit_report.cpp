@@ -45,7 +45,7 @@ std::string costs(const plan::Proposal& proposal, const analysis::Result& unplan
     text += fmt::format(", with {:.1f}% more arithmetic", 100 * proposal.recomputed_flops_ratio);
   }
   text += fmt::format(". The host needs {}", format_bytes(planned.host.peak));
-  if (proposal.host_bytes > 0)
+  if (proposal.host_bytes > 0 && proposal.host_bytes < planned.host.peak)  // an estimate, beside a measurement
     text += fmt::format("; about {} of what it holds is the plan's", format_bytes(proposal.host_bytes));
   if (planned.host.pinned > 0) text += fmt::format(", and {} is pinned", format_bytes(planned.host.pinned));
   return step_text(planned) + paragraph(text + ".");

@@ -52,6 +52,25 @@ STREAMED = """
 """
 
 
+def test_state_that_an_8_bit_optimizer_uses_in_host_memory_crosses_the_link(tmp_path):
+    source = """
+        import torch
+        model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False, device="cuda") for _ in range(48)))
+        import bitsandbytes
+        optimizer = bitsandbytes.optim.AdamW8bit(model.parameters())
+        while True:
+            model(torch.randn(256, 4096, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    words = ("--gpu", "rtx4060", "--memory", "7GiB", "--steps", 3, "--", PYTHON, write_script(tmp_path, source))
+    outcome = reporting(tmp_path, "fit", *words)
+    plan, timeline, pinned = outcome.report["plan"], outcome.report["timeline"], outcome.report["host"]["pinned"]
+    assert "offload_optimizer" in [one["id"] for one in plan["fixes"]] and timeline["races"] == [], outcome
+    assert [timeline["uploaded_bytes"], plan["host_bytes"]] == pytest.approx([pinned, pinned], rel=0.1), outcome
+    assert timeline["step_seconds"] > timeline["compute_seconds"] + pinned / 12e9 / 2
+
+
 def test_a_planted_stall_raises_the_step_and_perfetto_shows_its_lanes(tmp_path):
     flags = ("--gpu", "rtx4060", "--trace", "run.trace", "--perfetto", "step.json")
     stalled = check(tmp_path, STREAMED.replace("STALL", "torch.cuda.synchronize()"), *flags).report["timeline"]

@@ -11,8 +11,8 @@ from typing import Any, Callable
 
 import torch
 
-from oomless.agent import native
-from oomless.agent.operators import COMPUTE_ALL, tensors_in
+from oomless.agent import native, phases
+from oomless.agent.operators import COMPUTE_ALL, MAY_COMPUTE_ALL, tensors_in
 
 _DEVICE, _HOST, _ANY = range(3)  # KernelScope in src/record/kernel.h
 # From PyTorch 2.9 a kernel can be replaced and still called. Before that, ours sits on the key above the backends.
@@ -53,6 +53,7 @@ _OPTIMIZING_ON_HOST = ("addcmul_", "addcdiv_", "_fused_adam_", "_fused_adamw_", 
 
 _libraries: dict[str, Any] = {}
 _seen: set[str] = set()
+_registered: set[str] = set()
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _BACKENDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _ONLY_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -60,13 +61,17 @@ _ONLY_META = torch._C.DispatchKeySet(torch._C.DispatchKey.Meta)
 _EXPLICIT = ("CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd")
 
 
-def _passes_through_python(name: str) -> bool:
+def _schema_of(name: str) -> torch.FunctionSchema | None:
     packet, _, overload = name.partition(".")
     try:
-        schema = torch._C._dispatch_find_schema_or_throw(packet, overload).schema()
+        return torch._C._dispatch_find_schema_or_throw(packet, overload).schema()
     except RuntimeError:  # a library may register a kernel for an operator that it never defines
-        return False
-    return "__torch__" not in str(schema)
+        return None
+
+
+def _passes_through_python(name: str) -> bool:
+    schema = _schema_of(name)
+    return schema is not None and "__torch__" not in str(schema)
 
 
 def _runs_on_cuda(name: str) -> bool:
@@ -122,6 +127,7 @@ def _cast(_keys: None, /, *args: object, **kwargs: object) -> object:
 
 
 def _register(name: str, key: str, scope: int) -> None:
+    _registered.add(name)
     namespace = name.partition("::")[0]
     if namespace not in _libraries:
         _libraries[namespace] = torch._C._dispatch_library("IMPL", namespace, "")
@@ -159,7 +165,24 @@ def install_on_device() -> None:
                 _register(name, "CUDA", _DEVICE)
 
 
+@functools.lru_cache(maxsize=None)
+def _install_updates(_optimizer: type) -> None:
+    """Takes in operators that only write, and that Python has given their kernels since CUDA began: 8-bit Adam's.
+
+    One with a result is left alone. It often calls PyTorch's own, whose arithmetic a kernel of ours would hide.
+    """
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in set(torch._C._dispatch_get_all_op_names()) - _registered:
+            schema = None if name.startswith("aten::") else _schema_of(name)
+            if schema is not None and schema.is_mutable and not schema.returns and _runs_on_cuda(name):
+                _seen.add(name)
+                _register(name, "CUDA", _DEVICE)
+
+
 def watch_extensions() -> None:
+    if not MAY_COMPUTE_ALL:  # the CPU's form of such a kernel is other arithmetic
+        phases.before_step.append(lambda optimizer: _install_updates(type(optimizer)))
     load = type(torch.ops).load_library
 
     @functools.wraps(load)
