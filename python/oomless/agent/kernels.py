@@ -166,7 +166,7 @@ def install_on_device() -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def _install_updates(_optimizer: type) -> None:
+def _install_updates(_kind_of_optimizer: int) -> None:
     """Takes in operators that only write, and that Python has given their kernels since CUDA began: 8-bit Adam's.
 
     One with a result is left alone. It often calls PyTorch's own, whose arithmetic a kernel of ours would hide.
@@ -182,7 +182,7 @@ def _install_updates(_optimizer: type) -> None:
 
 def watch_extensions() -> None:
     if not MAY_COMPUTE_ALL:  # the CPU's form of such a kernel is other arithmetic
-        phases.before_step.append(lambda optimizer: _install_updates(type(optimizer)))
+        phases.before_step.append(lambda optimizer: _install_updates(id(type(optimizer))))
     load = type(torch.ops).load_library
 
     @functools.wraps(load)

@@ -88,6 +88,7 @@ class Foreign:
     def _loading(self, execute: Callable[..., None], loader: object, module: ModuleType) -> None:
         execute(loader, module)
         self._watch_if_extension(module)
+        self._writes.notice_new_operators()
 
     def _watch_if_extension(self, module: ModuleType) -> None:
         path = vars(module).get("__file__")

@@ -14,6 +14,7 @@ from typing import Callable, Iterator, Mapping, Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
+from torch.library import Library
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from oomless import nested
@@ -107,24 +108,48 @@ class Writes:
         for name in dir(dist.ProcessGroup) if dist.is_available() else ():
             if name.lstrip("_").startswith(_COLLECTIVES):
                 runtime.around(dist.ProcessGroup, name, self._collective)
+        self._knows_writers = False
+        runtime.around(Library, "define", self._define)
+        runtime.around(type(torch.ops), "load_library", self._load_library)
         _listeners.append(self)
         runtime.on_close(lambda: _listeners.remove(self))
+
+    def _arm(self) -> None:
+        if not self._knows_writers:
+            self._knows_writers = True
+            _interpose_writers()
+        interposer.arm(True)
+
+    def _define(self, define: Callable[..., str], library: Library, /, *args: object, **kwargs: object) -> str:
+        """A library may be imported in the middle of a step."""
+        defined = define(library, *args, **kwargs)
+        name = defined.rpartition("::")[2].partition(".")[0]
+        for schema in torch._C._jit_get_schemas_for_operator(f"{library.ns}::{name}") if self._knows_writers else ():
+            if schema.is_mutable:
+                _interpose(schema)
+        return defined
+
+    def _load_library(self, load: Callable[..., None], /, *args: object, **kwargs: object) -> None:
+        load(*args, **kwargs)
+        self.notice_new_operators()
+
+    def notice_new_operators(self) -> None:
+        if self._knows_writers:
+            _interpose_writers()
 
     def watch(self, storage: UntypedStorage, watcher: Watcher) -> StorageWeakRef:
         watched = self._watched.get(storage._cdata)
         if watched is None:
             watched = self._watched[storage._cdata] = _Watched(storage, self._watched)
         watched.watchers[id(watcher)] = weakref.ref(watcher, functools.partial(watched.forget, id(watcher)))
-        _interpose_writers()
-        interposer.arm(True)
+        self._arm()
         return watched
 
     def watch_own(self, storage: UntypedStorage, watcher: Watcher) -> None:
         """Quicker, for a watcher that keeps the storage alive until it calls `unwatch`."""
         if self._owners.setdefault(storage._cdata, watcher) is not watcher:
             self.watch(storage, watcher)
-        _interpose_writers()
-        interposer.arm(True)
+        self._arm()
 
     def unwatch(self, storage: UntypedStorage, watcher: Watcher) -> None:
         key = storage._cdata
@@ -231,15 +256,27 @@ class _WriterKernel:
             return operator(*args, **kwargs)
 
 
-@functools.lru_cache(maxsize=None)
+_looked_at: set[str] = set()
+_interposed: set[str] = set()
+
+
 def _interpose_writers() -> None:
-    dispatched = set(torch._C._dispatch_get_all_op_names())
-    for schema in torch._C._jit_get_all_schemas():
-        if schema.is_mutable or schema.name in _UNDECLARED:
-            name = f"{schema.name}.{schema.overload_name}" if schema.overload_name else schema.name
-            if name in dispatched and _passes_through_python(name, schema):
-                dispatched.remove(name)
-                interposer.interpose(name, _WriterKernel(name, schema))
+    new = set(torch._C._dispatch_get_all_op_names()) - _looked_at
+    _looked_at.update(new)
+    for schema in torch._C._jit_get_all_schemas() if new else ():
+        if (schema.is_mutable or schema.name in _UNDECLARED) and _name_of(schema) in new:
+            _interpose(schema)
+
+
+def _name_of(schema: torch.FunctionSchema) -> str:
+    return f"{schema.name}.{schema.overload_name}" if schema.overload_name else str(schema.name)
+
+
+def _interpose(schema: torch.FunctionSchema) -> None:
+    name = _name_of(schema)
+    if name not in _interposed and _passes_through_python(name, schema):
+        _interposed.add(name)
+        interposer.interpose(name, _WriterKernel(name, schema))
 
 
 def _passes_through_python(name: str, schema: torch.FunctionSchema) -> bool:

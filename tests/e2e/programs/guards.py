@@ -72,6 +72,28 @@ def case_a_setting_that_changes_before_backward():
     assert same(train, RECOMPUTE).acted == {"recompute"}
 
 
+def case_an_operator_that_is_defined_during_training_and_writes():
+    def clear(x: torch.Tensor) -> None:
+        ctypes.memset(x.data_ptr(), 0, x.nbytes)
+
+    def train(root):
+        model = root(blocks=blocks()).cuda()
+        namespace = type(model).__name__.lower()
+
+        def loss_of(step):
+            x = batch()
+            loss = model(x).square().mean()
+            if step == 1:
+                torch.library.custom_op(f"{namespace}::clear_", clear, mutates_args=["x"])
+            if step:
+                getattr(torch.ops, namespace).clear_(x.data)
+            return loss
+
+        return steps(model, torch.optim.AdamW(model.parameters(), 0.01), loss_of)
+
+    assert same(train, RECOMPUTE).acted == {"recompute"}
+
+
 ON_DISK = fix("offload_optimizer", group_bytes=1, disk=".", min_bytes=1)
 
 
