@@ -58,11 +58,13 @@ def lower_bound(recipe: Recipe, trace: Path) -> float:
 def fit(name: str, options: list[object], command: list[object], folder: Path) -> None:
     recipe, plan, trace = RECIPES.get(name), folder / f"{name}.json", folder / f"{name}.trace"
     words = [*options, *(["--host-memory", recipe.host_gib * GIB] if recipe else []), "--", *command]
+    words = words if recipe else ["--quick", *words]  # the cases' failures come in their first steps
     check = verdict_of("check", "--trace", trace, *words)
     if recipe:
         save_workload(name, check.worst(), recipe.about)
     disk = ["--disk", Path.home()] if recipe and recipe.has_disk else []
     fitted = verdict_of("fit", "-o", plan, *disk, *words)
+    print(fitted.output, file=sys.stderr, flush=True)
     found = fitted.report["plan"]
     judged = verdict_of("check", "--plan", plan, *words) if found else fitted
     step, races = judged.report["timeline"]["step_seconds"], judged.report["timeline"]["races"]

@@ -23,7 +23,7 @@ using trace::StreamCall;
 // The host's time for a view, for one tensor of a list, and for a record or a wait.
 constexpr double kViewSeconds = 2e-6, kListedTensorSeconds = 0.5e-6, kCallSeconds = 2e-6;
 // What a plan's Python spends around one copy; benchmarks/scheduler_time.py measures them.
-constexpr double kScheduledCopySeconds = 67e-6, kSteppedCopySeconds = 22e-6;
+constexpr double kScheduledCopySeconds = 53e-6, kSteppedCopySeconds = 17e-6;
 constexpr double kShortestKernelSeconds = 2e-6, kLinkLatencySeconds = 5e-6;
 constexpr double kHostBytesPerSecond = 30e9, kPinningBytesPerSecond = 3e9;
 // The driver stages pageable memory through a buffer, with one thread. What it downloads is mostly new memory, whose

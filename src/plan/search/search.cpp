@@ -33,6 +33,14 @@ class Best {
   double cost_;
 };
 
+// Greed goes by other prices for a while.
+template <typename Action>
+void at_prices(Greedy& greedy, const Prices& prices, const Action& action) {
+  const Prices before = std::exchange(greedy.prices, prices);
+  action();
+  greedy.prices = before;
+}
+
 }  // namespace
 
 template <typename Predicate>
@@ -165,10 +173,10 @@ void Search::spare_the_host(const Limits& limits) {
   const Selection::State first = selection().state();
   const Bytes first_peak = selection().peak();
   selection().clear();
-  greedy_.prices.per_host_gib +=
+  Prices scarce;
+  scarce.per_host_gib +=
       kPriceOfFillingAScarceHost * kGiB / static_cast<double>(std::max<Bytes>(limits.host->in_steps, 1));
-  minimise_cost(limits);
-  greedy_.prices = {};
+  at_prices(greedy_, scarce, [&] { minimise_cost(limits); });
   if (selection().peak() >= first_peak) return selection().restore(first);
   if (selection().peak() <= limits.allocated) improve();
 }
@@ -181,9 +189,7 @@ void Search::price_arithmetic(const Limits& limits) {
                first_arithmetic = selection().arithmetic();
   const double most_time = first_time + (waits_for_the_link() ? kSlightTime : kErrorOfEstimates) * (1 + first_cost);
   selection().clear();
-  greedy_.prices.of_arithmetic = kPriceOfArithmetic;
-  minimise_cost(limits);
-  greedy_.prices = {};
+  at_prices(greedy_, {.of_arithmetic = kPriceOfArithmetic}, [&] { minimise_cost(limits); });
   greedy_.limits = limits;
   const double spared = first_arithmetic - selection().arithmetic();
   const double doubt = std::clamp(kDoubtPerArithmetic * spared, 0.0, kErrorOfEstimates * (1 + first_cost));
@@ -199,17 +205,16 @@ void Search::trade_arithmetic() {
   const std::size_t last_effort = selection().effort() + kMostEffortToImprove / 2;
   std::vector<Greedy::Priced> families = greedy_.chosen_families();
   std::ranges::stable_sort(families, std::greater(), &Greedy::Priced::arithmetic);
-  greedy_.prices.of_arithmetic = kDoubtPerArithmetic;
   for (const Greedy::Priced& priced : families) {
     if (priced.arithmetic < kSlightArithmetic / 4 || selection().effort() >= last_effort) break;
     const Selection::State before = selection().state();
     const double time = selection().time(), arithmetic = selection().arithmetic();
-    retry_without(families_where([&](std::size_t family) { return family == priced.family; }), kErrorOfEstimates);
+    const Families this_one = families_where([&](std::size_t family) { return family == priced.family; });
+    at_prices(greedy_, {.of_arithmetic = kDoubtPerArithmetic}, [&] { retry_without(this_one, kErrorOfEstimates); });
     const double spared = arithmetic - selection().arithmetic();
     if (spared <= 0 || selection().time() > std::min(most_time, time + kDoubtPerArithmetic * spared))
       selection().restore(before);
   }
-  greedy_.prices = {};
 }
 
 // Where a plan mostly waits for the link, less arithmetic would only mean more waiting.
@@ -227,14 +232,14 @@ void Search::solve(const Limits& limits) {
 
 bool Search::tighten(Bytes allocated) {
   greedy_.limits.allocated = allocated;
-  greedy_.prices.of_arithmetic = is_priced_ ? kPriceOfArithmetic : 0;
-  const bool reaches = greedy_.descend(Families(selection().families().size()));
-  if (reaches) {
+  bool reaches = false;
+  at_prices(greedy_, {.of_arithmetic = is_priced_ ? kPriceOfArithmetic : 0}, [&] {
+    reaches = greedy_.descend(Families(selection().families().size()));
+    if (!reaches) return;
     greedy_.prune();
     overshoot();
     improve();
-  }
-  greedy_.prices = {};
+  });
   if (reaches) trade_arithmetic();
   return reaches;
 }
