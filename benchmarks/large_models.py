@@ -58,7 +58,6 @@ def lower_bound(recipe: Recipe, trace: Path) -> float:
 def fit(name: str, options: list[object], command: list[object], folder: Path) -> None:
     recipe, plan, trace = RECIPES.get(name), folder / f"{name}.json", folder / f"{name}.trace"
     words = [*options, *(["--host-memory", recipe.host_gib * GIB] if recipe else []), "--", *command]
-    words = words if recipe else ["--quick", *words]  # the cases' failures come in their first steps
     check = verdict_of("check", "--trace", trace, *words)
     if recipe:
         save_workload(name, check.worst(), recipe.about)

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import GIB, model_script, report_of, verdict_of
+from measuring import GIB, Measured, model_script, report_of, verdict_of
 from results_page import Table
 
 OPTIONS = ("--gpu", "rtx4070tisuper", "--steps", 3)
@@ -23,6 +23,18 @@ WAYS = {
 }
 
 
+def fit_within(need: int, plan: Path) -> Measured:
+    """`fit` leaves a margin, so it gets that much more, unless its plan then needs more than the library does."""
+
+    def fit(memory: int) -> Measured:
+        words = (*OPTIONS, "--memory", memory, "--exact", "-o", plan)
+        return verdict_of("fit", *words, "--", *model_script("offloaded_vit.py", "plain"))
+
+    first = fit(need)
+    second = fit(need + first.report["margin"])
+    return second if second.worst() <= need else first
+
+
 def compare(way: str, plan: Path) -> None:
     name, published = WAYS[way]
     columns = ("Need, GiB", "Published step, s", "Simulated step, s", "`fit` at that need: GiB", "Its step, s")
@@ -33,8 +45,7 @@ def compare(way: str, plan: Path) -> None:
         return
     ours: tuple[object, ...] = ("", "")
     if way != "plain":
-        words = (*OPTIONS, "--memory", theirs.worst(), "--exact", "-o", plan)
-        fitted = verdict_of("fit", *words, "--", *model_script("offloaded_vit.py", "plain"))
+        fitted = fit_within(theirs.worst(), plan)
         ours = fitted.worst() / GIB, fitted.report["timeline"]["step_seconds"]
     table.add(name, theirs.worst() / GIB, published or "", theirs.report["timeline"]["step_seconds"], *ours)
 
