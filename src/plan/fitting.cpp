@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <ctime>
+#include <optional>
 #include <set>
+#include <utility>
 
 #include "analysis/coverage.h"
 #include "base/text.h"
@@ -15,6 +17,7 @@ namespace {
 
 constexpr int kMostTrialsWithAPlan = 2, kMostMeasuredTrials = 4, kMostTrials = 8;
 constexpr double kSlowdownWorthAnotherTrial = 1.05, kStarvedShareWorthAnotherTrial = 0.03;
+constexpr double kGainWorthAnotherTrial = 1.02;
 
 // The check's own uncertainty, within 2% to 5% of the card.
 Bytes margin_of(const analysis::Device& device) {
@@ -67,17 +70,22 @@ const timeline::StepTime* step_of(const analysis::Result& result) {
   return result.timeline && result.timeline->step ? &*result.timeline->step : nullptr;
 }
 
+double processor_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
+
 class Fitter {
  public:
   Fitter(const trace::Trace& trace, const analysis::Result& unplanned, const Means& means, Fitting& best)
       : trace_(trace), capacity_(unplanned.worst_device().capacity), best_(best), planner_(trace, unplanned, means) {}
 
-  Proposal propose() { return planner_.propose(capacity_ - best_.margin - correction_); }
+  Proposal propose() {
+    std::optional<Proposal> cheaper = std::exchange(cheaper_, std::nullopt);
+    return std::exchange(wants_cheaper_, false) && cheaper ? std::move(*cheaper) : propose_with(correction_);
+  }
 
   // In the run with the best plan.
   [[nodiscard]] const std::vector<std::string>& gave_way() const { return gave_way_; }
 
-  [[nodiscard]] bool would_be_last(const Proposal& proposal, const analysis::Result& result) const {
+  [[nodiscard]] bool would_be_last(const Proposal& proposal, const analysis::Result& result) {
     if (!is_better(proposal, result) || (result.timeline && result.timeline->race_of_plan())) return false;
     if (!is_comfortable(result)) return !proposal.reaches || measured_ + 1 >= kMostMeasuredTrials;
     if (measured_ + 1 >= kMostTrialsWithAPlan) return true;
@@ -88,7 +96,7 @@ class Fitter {
   void start_over(const analysis::Result& unplanned) {
     best_.found = false;
     best_.planned = unplanned;
-    measured_ = 0;
+    measured_ = 1;
   }
 
   // Returns whether another trial is worth its time.
@@ -126,13 +134,20 @@ class Fitter {
         return true;
       }
       correction_ = error;
-      return !had_plan && measured_ == 1 && may_be_cheaper(proposal, *trial.result);
+      return wants_cheaper_ = !had_plan && measured_ == 1 && may_be_cheaper(proposal, *trial.result);
     }
     correction_ = std::max(error, correction_ + best_.margin / 2);
     return proposal.reaches && required > capacity_ - best_.margin / 2;
   }
 
  private:
+  Proposal propose_with(Bytes correction) {
+    const double start = processor_seconds();
+    Proposal proposal = planner_.propose(capacity_ - best_.margin - correction);
+    best_.search_seconds += processor_seconds() - start;
+    return proposal;
+  }
+
   bool rule_out_unsound(const std::vector<Fix>& fixes, const trace::Trace& planned) {
     const auto busiest = [](const trace::Trace& trace) -> const trace::Process& {
       return *std::ranges::max_element(trace.processes, {}, [](const trace::Process& one) { return one.ops.size(); });
@@ -159,10 +174,12 @@ class Fitter {
     return step && step->starved_seconds > kStarvedShareWorthAnotherTrial * step->seconds;
   }
 
-  // The estimate was too high, so a cheaper plan may do.
-  [[nodiscard]] bool may_be_cheaper(const Proposal& proposal, const analysis::Result& result) const {
-    return proposal.required - result.worst_device().required > capacity_ / 20 &&
-           proposal.slowdown > kSlowdownWorthAnotherTrial;
+  // The estimate was too high, and the room that is left would buy a quicker plan.
+  bool may_be_cheaper(const Proposal& proposal, const analysis::Result& result) {
+    const Bytes error = result.worst_device().required - proposal.required;
+    if (-error <= capacity_ / 20 || proposal.slowdown <= kSlowdownWorthAnotherTrial) return false;
+    if (!cheaper_) cheaper_ = propose_with(error);
+    return cheaper_->slowdown * kGainWorthAnotherTrial < proposal.slowdown;
   }
 
   [[nodiscard]] bool is_better(const Proposal& proposal, const analysis::Result& result) const {
@@ -190,15 +207,16 @@ class Fitter {
   Planner planner_;
   Bytes correction_ = 0;  // how much more the virtual run needed than the estimate
   int measured_ = 0;
+  std::optional<Proposal> cheaper_;  // than the one on trial
+  bool wants_cheaper_ = false;
   std::vector<std::string> gave_way_;
 };
 
-double processor_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
-
 void search(const trace::Trace& trace, const analysis::Result& unplanned, const Means& means, const TryPlan& try_plan,
             Fitting& best) {
-  double resumed = processor_seconds();
+  const double start = processor_seconds();
   Fitter fitter(trace, unplanned, means, best);
+  best.search_seconds = processor_seconds() - start;
   std::vector<std::vector<Fix>> tried{{}};
   const auto learn_from = [&](const Proposal& proposal, bool may_stop_early) {
     const WouldBeLast would_be_last = [&](const analysis::Result& so_far) {
@@ -206,13 +224,11 @@ void search(const trace::Trace& trace, const analysis::Result& unplanned, const 
     };
     ++best.trials;
     const Trial trial = try_plan(proposal.plan, may_stop_early ? would_be_last : nullptr);
-    resumed = processor_seconds();
     return fitter.learn(proposal, trial);
   };
   const auto try_new_plans = [&](bool may_stop_early) {
     for (bool go_on = true; go_on && best.trials < kMostTrials;) {
       const Proposal proposal = fitter.propose();
-      best.search_seconds += processor_seconds() - resumed;
       if (std::ranges::find(tried, proposal.plan.fixes) != tried.end()) break;
       tried.push_back(proposal.plan.fixes);
       go_on = learn_from(proposal, may_stop_early);
