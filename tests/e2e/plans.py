@@ -36,5 +36,5 @@ def computed(folder, words, fixes=None, flags=(), env=None, python=PYTHON):
         env=env,
     )
     lines = [line.partition("RESULTS ")[2] for line in outcome.stderr.splitlines() if "RESULTS " in line]
-    assert lines and outcome.status in (0, 1), outcome
+    assert lines and outcome.status in (0, 1) and "Exception ignored" not in outcome.stderr, outcome
     return [json.loads(line) for line in lines]

@@ -24,7 +24,6 @@ from typing import Callable, ContextManager, Iterable, Iterator, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
 from oomless.residency.host_memory import HostMemory
@@ -35,7 +34,7 @@ from oomless.runtime.runtime import Runtime
 
 
 class _Place(NamedTuple):
-    bucket: StorageWeakRef  # weakly, so that DDP can free its buckets when it rebuilds them
+    bucket: storages.WeakStorage  # weakly, so that DDP can free its buckets when it rebuilds them
     geometry: storages.Geometry
 
     def storage(self) -> UntypedStorage | None:
@@ -86,7 +85,7 @@ class _Buckets:
             for parameter, identity, was_none, own in zip(self._parameters, before, had_none, scripts):
                 gradient = parameter.grad
                 if storages.identity(gradient) != identity:
-                    bucket = StorageWeakRef(gradient.untyped_storage())
+                    bucket = storages.WeakStorage(gradient.untyped_storage())
                     self._places[id(parameter)] = _Place(bucket, storages.geometry(gradient))
                 if was_none or own is not None:
                     parameter.grad = own

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from oomless.runtime import storages
 from oomless.runtime.runtime import Runtime
@@ -29,7 +28,7 @@ def _load_driver() -> ctypes.CDLL:
 
 
 class _Allocation(NamedTuple):
-    storage: StorageWeakRef
+    storage: storages.WeakStorage
     address: int
     device: torch.device
     on_host: Tensor  # the same bytes as a CPU tensor, for the copy engines
@@ -58,7 +57,7 @@ class HostMemory:
         address = pointer.value or 0
         storage = torch._C._construct_storage_from_data_pointer(address, device, count)
         on_host = storages.bytes_of(torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), count))
-        self._allocations[storage._cdata] = _Allocation(StorageWeakRef(storage), address, device, on_host)
+        self._allocations[storage._cdata] = _Allocation(storages.WeakStorage(storage), address, device, on_host)
         self._bytes += count
         return storage
 

@@ -12,7 +12,6 @@ from typing import Callable, Iterable, Iterator, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import saved_tensors_hooks
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from oomless import hooks
 from oomless.runtime import storages
@@ -44,7 +43,7 @@ class Saved(weakref.ref, Watcher):
 
     _source: Kept | None = None
     _other: Kept | None = None
-    _original: StorageWeakRef | None = None
+    _original: storages.WeakStorage | None = None
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor  # until `hold` or `displace`: an output would keep its own graph alive

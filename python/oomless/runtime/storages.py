@@ -46,6 +46,21 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 identity: Callable[[Tensor], int] = torch._C._storage_id
 
 
+class WeakStorage:
+    """As PyTorch's StorageWeakRef, which prints an error if it outlives `torch.storage` when Python ends."""
+
+    __slots__ = ("cdata",)
+
+    def __init__(self, storage: UntypedStorage) -> None:
+        self.cdata: int = storage._weak_ref()
+
+    def expired(self) -> bool:
+        return bool(UntypedStorage._expired(self.cdata))
+
+    def __del__(self, free: Callable[[int], None] = UntypedStorage._free_weak_ref) -> None:
+        free(self.cdata)
+
+
 def geometry(tensor: Tensor) -> Geometry:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 

@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 from torch.library import Library
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from oomless import nested
 from oomless.runtime import interposer, storages
@@ -83,7 +82,7 @@ class Watcher:
         """FSDP empties the storage of its weights, and fills it again before their module's backward pass."""
 
 
-class _Watched(StorageWeakRef):
+class _Watched(storages.WeakStorage):
     """A storage's watchers. As a weak reference, it keeps another storage from taking the same identity."""
 
     def __init__(self, storage: UntypedStorage, registry: dict[int, _Watched]) -> None:
@@ -102,7 +101,7 @@ class Writes:
         self._watched: dict[int, _Watched] = {}
         self._owners: dict[int, Watcher] = {}
         self._pause = runtime.service(Pause)
-        self.managed_by_fsdp: dict[int, StorageWeakRef] = {}
+        self.managed_by_fsdp: dict[int, storages.WeakStorage] = {}
         self.stays_armed = 0  # others that need the interposer
         runtime.around(UntypedStorage, "resize_", self._resize)
         for name in dir(dist.ProcessGroup) if dist.is_available() else ():
@@ -137,7 +136,7 @@ class Writes:
         if self._knows_writers:
             _interpose_writers()
 
-    def watch(self, storage: UntypedStorage, watcher: Watcher) -> StorageWeakRef:
+    def watch(self, storage: UntypedStorage, watcher: Watcher) -> storages.WeakStorage:
         watched = self._watched.get(storage._cdata)
         if watched is None:
             watched = self._watched[storage._cdata] = _Watched(storage, self._watched)
@@ -210,7 +209,7 @@ class Writes:
     def _resize(self, resize: Callable[..., object], storage: UntypedStorage, size: int) -> object:
         if size < storage.nbytes():
             if _is_called_by_fsdp():
-                self.managed_by_fsdp.setdefault(storage._cdata, StorageWeakRef(storage))
+                self.managed_by_fsdp.setdefault(storage._cdata, storages.WeakStorage(storage))
                 for watcher in self._take_watchers(storage):
                     watcher.before_release_by_fsdp(storage)
             else:

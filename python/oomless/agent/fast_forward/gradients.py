@@ -11,7 +11,6 @@ from types import ModuleType
 from typing import Callable, Iterable, Iterator
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from oomless import hooks, imports
 from oomless.agent import native, owners, phases
@@ -27,7 +26,7 @@ class _Pool:
     # Views of DDP's buckets are made anew. To a plan, one that is held here would look like one that the script keeps.
     in_buckets: dict[int, tuple[torch.UntypedStorage, storages.Geometry]] = {}
     # Where a plan keeps gradients in host memory. On the card, their stand-ins would undo the plan.
-    homes: dict[int, tuple[StorageWeakRef, storages.Geometry]] = {}
+    homes: dict[int, tuple[storages.WeakStorage, storages.Geometry]] = {}
     is_filled = False
     is_shared = False  # the script keeps gradients, so each must be a new one
 
@@ -59,7 +58,7 @@ def _note_homes() -> None:
             if native.is_on_card(gradient):
                 _Pool.homes.pop(id(weight), None)
             else:
-                _Pool.homes[id(weight)] = StorageWeakRef(gradient.untyped_storage()), storages.geometry(gradient)
+                _Pool.homes[id(weight)] = storages.WeakStorage(gradient.untyped_storage()), storages.geometry(gradient)
 
 
 def _at_home(weight: torch.Tensor) -> torch.Tensor | None:
