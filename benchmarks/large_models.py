@@ -58,8 +58,9 @@ def lower_bound(recipe: Recipe, trace: Path) -> float:
 def fit(name: str, options: list[object], command: list[object], folder: Path) -> None:
     recipe, plan, trace = RECIPES.get(name), folder / f"{name}.json", folder / f"{name}.trace"
     words = [*options, *(["--host-memory", recipe.host_gib * GIB] if recipe else []), "--", *command]
-    check = verdict_of("check", "--trace", trace, *words)
+    check = verdict_of("check", *words)
     if recipe:
+        verdict_of("check", "--quick", "--trace", trace, *words)  # for the bound, which is of a step without samples
         save_workload(name, check.worst(), recipe.about)
     disk = ["--disk", Path.home()] if recipe and recipe.has_disk else []
     fitted = verdict_of("fit", "-o", plan, *disk, *words)
