@@ -17,7 +17,7 @@ namespace {
 
 constexpr int kMostTrialsWithAPlan = 2, kMostMeasuredTrials = 4, kMostTrials = 8;
 constexpr double kSlowdownWorthAnotherTrial = 1.05, kStarvedShareWorthAnotherTrial = 0.03;
-constexpr double kGainWorthAnotherTrial = 1.02;
+constexpr double kGainWorthAnotherTrial = 1.005;
 
 // The check's own uncertainty, within 2% to 5% of the card.
 Bytes margin_of(const analysis::Device& device) {
