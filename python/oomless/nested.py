@@ -11,6 +11,7 @@ import torch
 Nest = TypeVar("Nest")
 
 _HOLE = object()
+_SCALARS = frozenset((bool, int, float, str, type(None)))
 
 
 def _items(value: object) -> Iterable[tuple[int | str, object]]:
@@ -35,7 +36,13 @@ def is_hole(value: object) -> bool:
 def tensors_in(value: object) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
-    return [tensor for _, item in _items(value) for tensor in tensors_in(item)]
+    found = []
+    for item in value if isinstance(value, (tuple, list)) else [item for _, item in _items(value)]:
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif type(item) not in _SCALARS:
+            found += tensors_in(item)
+    return found
 
 
 def replaced(value: Nest, matches: Callable[[object], bool], replace: Callable[..., object]) -> Nest:

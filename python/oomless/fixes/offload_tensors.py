@@ -19,6 +19,7 @@ from oomless.residency.host_memory import HostFullError
 from oomless.residency.staging import Staging
 from oomless.residency.transfers import Transfers
 from oomless.runtime import storages
+from oomless.runtime.pause import Pause
 from oomless.runtime.plan import Fix
 from oomless.runtime.runtime import Runtime
 
@@ -29,6 +30,7 @@ _FUNCTIONS = ("cat", "clone", "zeros_like", "ones_like", "empty_like")
 class _OffloadTensors:
     def __init__(self, runtime: Runtime, fix: Fix) -> None:
         self._fix, self._events, self._transfers = fix, runtime.events, runtime.service(Transfers)
+        self._pause = runtime.service(Pause)
 
     def _is_called_by_target(self) -> bool:
         for frame, line in traceback.walk_stack(sys._getframe()):
@@ -41,7 +43,7 @@ class _OffloadTensors:
 
     def make(self, call: Callable[..., Tensor], /, *args: object, **kwargs: object) -> Tensor:
         result = call(*args, **kwargs)
-        if type(result) is not Tensor or any(result is argument for argument in args):
+        if self._pause.pauses or type(result) is not Tensor or any(result is argument for argument in args):
             return result
         with torch._C.DisableTorchFunction():
             is_large = result.is_cuda and storages.size_of(result) >= self._fix.integer("min_bytes")

@@ -11,7 +11,7 @@ import collections
 import contextlib
 import weakref
 from types import ModuleType
-from typing import Callable, ContextManager, List, Mapping, Sequence
+from typing import Callable, ContextManager, Iterable, List, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -33,28 +33,34 @@ _Order = List["weakref.ref[Tensor]"]
 
 
 class _Staged:
-    def __init__(self, transfers: Transfers, tensor: Tensor) -> None:
-        self._transfers, self._tensor, self.home = transfers, tensor, tensor.untyped_storage()
-        self._upload = transfers.upload(transfers.host.on_host(self.home), tensor.device)
+    """All of its methods are unseen."""
+
+    def __init__(self, tensor: Tensor, on_host: Tensor, upload: Copy) -> None:
+        self._tensor, self._on_host, self._upload = tensor, on_host, upload
+        self.home = tensor.untyped_storage()
+        self.size: int = self.home.nbytes()
         self.is_dirty = False
 
     def bind(self) -> None:
-        self.on_card = self._upload.result().untyped_storage()
-        storages.rebind(self._tensor, self.on_card)
+        self._arrived = self._upload.result()
+        self.on_card = self._arrived.untyped_storage()
+        self._at_home, self._form = storages.data_of(self._tensor), storages.geometry(self._tensor)
+        storages.rebind(self._tensor, self.on_card, self._form)
 
     def is_bound(self) -> bool:
-        return storages.identity(self._tensor) == self.on_card._cdata and self.on_card.nbytes() == self.home.nbytes()
+        return storages.identity(self._tensor) == self.on_card._cdata and self.on_card.nbytes() == self.size
 
     def is_viewed(self) -> bool:
-        return storages.holders(self.on_card) > self.is_bound()
+        return storages.holders(self.on_card) > self.is_bound() + 1
 
-    def leave(self) -> Copy | None:
+    def leave(self, transfers: Transfers) -> Copy | None:
         if not self.is_bound():  # the script has given it other memory
             return None
-        storages.rebind(self._tensor, self.home)
-        if not self.is_dirty:
-            return None
-        return self._transfers.download(self.on_card, self._transfers.host.on_host(self.home))
+        if storages.geometry(self._tensor) == self._form and not self._tensor.is_inference():
+            storages.set_data(self._tensor, self._at_home)
+        else:
+            storages.rebind(self._tensor, self.home)
+        return transfers.download_all([self._arrived], [self._on_host]) if self.is_dirty else None
 
 
 class _Loop(Observer):
@@ -67,7 +73,8 @@ class _Loop(Observer):
         self._coming: dict[int, _Staged] = {}  # by tensor
         self._transfers, self._writes = runtime.service(Transfers), runtime.service(Writes)
         self._pause = runtime.service(Recording).thread
-        self._stream = current_stream(torch.cuda.current_device())
+        self._card = torch.cuda.current_device()
+        self._stream = current_stream(self._card)
         # The card has had room for that much before. The other half is left to the loop's own temporaries.
         self._room = (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) // 2
         self.is_on = True
@@ -90,30 +97,32 @@ class _Loop(Observer):
         return operator.call(*args, **kwargs)
 
     def _prepare(self, operator: operators.Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-        tensors = nested.tensors_in((args, kwargs))
+        tensors = nested.tensors_in((args, kwargs) if kwargs else args)
         is_plain = getattr(operator.overload, "namespace", "") == "aten" and all(map(storages.is_dense, tensors))
-        if not is_plain or current_stream(self._stream.device_index) is not self._stream:
+        if not is_plain or current_stream(self._card) is not self._stream:
             return self.before_foreign_code(tensors)
         in_use = set(map(storages.identity, tensors))
-        for key in in_use & self._leaving.keys():
-            self._finish(key)
         for key in in_use & self.staged.keys():
             self.staged.move_to_end(key)
-        for tensor in filter(self._is_stageable, tensors if len(tensors) <= _MOST_STAGED else ()):
-            self._stage(tensor, in_use)
-        self._cancel_those_in(in_use)
-        for key in map(storages.identity, operator.written.tensors(args, kwargs)):
-            if key in self.staged:
-                self._dirty(self.staged[key])
+        if any(map(self._transfers.host.holds, tensors)):
+            for key in in_use & self._leaving.keys():
+                self._finish(key)
+            for tensor in filter(self._is_stageable, tensors if len(tensors) <= _MOST_STAGED else ()):
+                self._stage(tensor, in_use)
+            self._cancel_those_in(in_use)
+        if operator.writes:
+            for key in map(storages.identity, operator.written.tensors(args, kwargs)):
+                if key in self.staged:
+                    self._dirty(self.staged[key])
 
     def _stage(self, tensor: Tensor, in_use: set[int]) -> None:
-        staged = self._coming.get(id(tensor))
-        self._cancel([] if staged is None else [id(tensor)])
+        staged = self._coming.pop(id(tensor), None)
+        self._room += 0 if staged is None else staged.size
         if not self._make_room(storages.size_of(tensor), in_use):
             return
         if staged is None or staged.home._cdata != storages.identity(tensor):
-            staged = _Staged(self._transfers, tensor)
-        self._room -= staged.home.nbytes()
+            staged = self._upload(tensor)
+        self._room -= staged.size
         self.used.append(weakref.ref(tensor))
         if id(tensor) in self._positions:
             following = self._positions[id(tensor)] + 1
@@ -122,24 +131,29 @@ class _Loop(Observer):
         self.staged[staged.on_card._cdata] = staged
         in_use.add(staged.on_card._cdata)
 
+    def _upload(self, tensor: Tensor) -> _Staged:
+        on_host = self._transfers.host.on_host(tensor.untyped_storage())
+        return _Staged(tensor, on_host, self._transfers.upload_all([on_host], tensor.device))
+
     def _prefetch(self, order: _Order) -> None:
-        tensors = [tensor for tensor in (reference() for reference in order) if tensor is not None]
-        self._cancel(list(self._coming.keys() - map(id, tensors)))
-        for tensor in filter(self._is_stageable, tensors):
-            is_busy = id(tensor) in self._coming or storages.identity(tensor) in self._leaving
-            if not is_busy and storages.size_of(tensor) <= self._room:
-                coming = self._coming[id(tensor)] = _Staged(self._transfers, tensor)
-                self._room -= coming.home.nbytes()
+        tensors = {id(tensor): tensor for reference in order if (tensor := reference()) is not None}
+        self._cancel(self._coming.keys() - tensors.keys())
+        for key, tensor in tensors.items():
+            if key in self._coming or not self._is_stageable(tensor) or storages.identity(tensor) in self._leaving:
+                continue
+            if storages.size_of(tensor) <= self._room:
+                coming = self._coming[key] = self._upload(tensor)
+                self._room -= coming.size
 
     def _cancel_those_in(self, used_on_host: set[int]) -> None:
         self._cancel([key for key, coming in self._coming.items() if coming.home._cdata in used_on_host])
 
-    def _cancel(self, keys: list[int]) -> None:
+    def _cancel(self, keys: Iterable[int]) -> None:
         for key in keys:
-            self._room += self._coming.pop(key).home.nbytes()
+            self._room += self._coming.pop(key).size
 
     def _is_stageable(self, tensor: Tensor) -> bool:
-        is_here = self._transfers.host.holds(tensor) and tensor.get_device() == self._stream.device_index
+        is_here = self._transfers.host.holds(tensor) and tensor.get_device() == self._card
         return is_here and self._transfers.can_move(tensor)
 
     def _dirty(self, staged: _Staged) -> None:
@@ -148,8 +162,10 @@ class _Loop(Observer):
             staged.is_dirty = True
 
     def _make_room(self, count: int, in_use: set[int]) -> bool:
-        for key in [key for key, one in self.staged.items() if key not in in_use and not one.is_viewed()]:
-            if len(self.staged) >= _MOST_STAGED or self._room < count:
+        for key in list(self.staged):
+            if len(self.staged) < _MOST_STAGED and self._room >= count:
+                return True
+            if key not in in_use and not self.staged[key].is_viewed():
                 self._evict(key)
                 while self._leaving and (len(self._leaving) > _MOST_LEAVING or self._room < count):
                     self._finish(next(iter(self._leaving)))
@@ -157,11 +173,11 @@ class _Loop(Observer):
 
     def _evict(self, key: int) -> None:
         staged = self.staged.pop(key)
-        download = staged.leave()
+        download = staged.leave(self._transfers)
         if download is None:
-            self._room += staged.home.nbytes()
+            self._room += staged.size
         else:
-            self._leaving[staged.home._cdata] = download, staged.home.nbytes()
+            self._leaving[staged.home._cdata] = download, staged.size
 
     def _finish(self, key: int) -> None:
         download, count = self._leaving.pop(key)
@@ -180,7 +196,7 @@ class _Loop(Observer):
                     self._evict(key)
             for key in list(self._leaving):
                 self._finish(key)
-        if current_stream(self._stream.device_index) is not self._stream:
+        if current_stream(self._card) is not self._stream:
             self._stream.synchronize()  # the script has ordered its other stream after less than these copies
 
 

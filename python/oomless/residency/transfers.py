@@ -23,6 +23,7 @@ from oomless.runtime.saving import Kept
 
 # torch.cuda's own functions and events wrap these, at several times the cost.
 _current_stream, _set_stream = torch._C._cuda_getCurrentStream, torch._C._cuda_setStream
+_empty_like = torch._C._VariableFunctions.empty_like  # past the hook in offload_tensors.py
 
 
 @functools.lru_cache(maxsize=None)
@@ -165,7 +166,7 @@ class Transfers:
     def upload(self, on_host: Tensor, device: torch.device, after: Event | None = None) -> Copy:
         """`after` ends a copy that wrote `on_host`, and the script's stream may not have waited for it."""
         with self._thread.unseen:
-            return self._start([torch.empty_like(on_host, device=device)], [on_host], False, after)
+            return self._start([_empty_like(on_host, device=device)], [on_host], False, after)
 
     def download_all(self, on_card: list[Tensor], on_host: list[Tensor]) -> Copy:
         """Unseen."""
@@ -173,7 +174,7 @@ class Transfers:
 
     def upload_all(self, on_host: list[Tensor], device: torch.device) -> Copy:
         """Unseen."""
-        return self._start([torch.empty_like(one, device=device) for one in on_host], on_host, False, None)
+        return self._start([_empty_like(one, device=device) for one in on_host], on_host, False, None)
 
     def pinned(self, count: int) -> Tensor:
         """For a passing copy. PyTorch reuses it only once the copies that it has seen are done.
