@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 from diffusers.models.attention import BasicTransformerBlock
+from diffusers.training_utils import EMAModel
 from measuring import ROOT, restart_on_the_virtual_gpu
 from results_page import Table
 from torch import nn
@@ -71,21 +72,23 @@ class TimelineHost(TorchDispatchMode):  # type: ignore[misc]
 
 
 @contextlib.contextmanager
-def training(is_trained: bool, fixes: Mapping[str, Mapping[str, Option]]) -> Iterator[tuple[Part, Part]]:
-    """Gives the passes of a step, and the optimizer's part."""
+def training(is_trained: bool, fixes: Mapping[str, Mapping[str, Option]]) -> Iterator[tuple[Part, Part, Part]]:
+    """Gives the passes of a step, the optimizer's part, and the update of an average."""
     name = f"Model{next(NUMBERS)}"
     targets = {"offload_module": name, "recompute": f"{name}.{{0..{BLOCKS - 1}}}", "offload_optimizer": "*"}
+    targets["offload_tensors"] = "training_utils.py"
     plan = [Fix.of(fix, targets[fix], dict(options)) for fix, options in fixes.items()]
     with Runtime(plan) if plan else contextlib.nullcontext():
         model = type(name, (nn.Sequential,), {})(*(BasicTransformerBlock(32, 2, 16) for _ in range(BLOCKS)))
         optimizer = torch.optim.AdamW(model.cuda().requires_grad_(is_trained).parameters())
+        average = EMAModel(model.parameters())
 
         def passes() -> None:
             optimizer.zero_grad()
             for _ in range(BATCHES):
                 model(torch.ones(1, 64, 32, device="cuda", requires_grad=True)).sum().backward()
 
-        yield passes, optimizer.step
+        yield passes, optimizer.step, lambda: average.step(model.parameters())
     gc.collect()
     gc.freeze()  # a plan that is applied late looks through every object
 
@@ -95,6 +98,7 @@ def main() -> None:
     trained = {
         "offload_module": {**STREAMED, "all_parameters": True, "gradients": True},
         "offload_optimizer": {"group_bytes": 2**15},
+        "offload_tensors": {"code": "self.shadow_params = ", "min_bytes": STREAMED["min_bytes"]},
     }
     runs: dict[str, tuple[bool, Mapping[str, Mapping[str, Option]]]] = {
         "frozen": (False, {}),
@@ -111,7 +115,7 @@ def main() -> None:
             for _, (number, part) in itertools.product(range(STEPS), enumerate(parts)):
                 seconds[name, number].append(seconds_of(part))
             copies[name] = list(map(copies_of, parts))
-    with training(True, {}) as (passes, _), TimelineHost() as host:
+    with training(True, {}) as (passes, *_), TimelineHost() as host:
         passes()
     speed = host.seconds / min(seconds["trained", 0])
     columns = ("Without, ms", "With, ms", "Copies", "Added for each, µs", "On the timeline's host, µs")
@@ -121,6 +125,7 @@ def main() -> None:
         ("Weights and gradients, in two batches", "trained", 0),
         ("The same under `recompute`", "recomputed", 0),
         ("The optimizer's step", "trained", 1),
+        ("The update of an average", "trained", 2),
     ):
         before, after = min(seconds[name, part]), min(seconds[f"{name}, streamed", part])
         count = copies[f"{name}, streamed"][part]

@@ -61,6 +61,20 @@ TEST_F(Simulated, TheSchedulerDelaysAStepOnlyWhileTheCardIsIdle) {
   EXPECT_NEAR(step().scheduler_delay_seconds, step().scheduler_seconds / 8, 5e-6);
 }
 
+TEST_F(Simulated, CopiesThatAnOptimizerStartsOneByOneCostTheHostMoreThanABatch) {
+  by_plan = true;
+  phase = trace::Phase::optimizer;
+  for (int count = 0; count < 8; ++count) upload(kUp, x);
+  end_step();
+  const double in_a_batch = step().scheduler_seconds;
+  for (int count = 0; count < 8; ++count) {
+    wait_stream(kUp, kMain);
+    upload(kUp, x);
+  }
+  end_step();
+  EXPECT_GT(step().scheduler_seconds, 2 * in_a_batch);
+}
+
 TEST_F(Simulated, ATinyUploadDoesNotWaitForTheCopyEngine) {
   trace::Operand table = pinned(1);
   table.bytes = 16;
