@@ -56,8 +56,11 @@ class Arrivals:
             return self.min_bytes is not None and tensor.is_cuda and storages.size_of(tensor) >= self.min_bytes
 
     def _offload(self, tensor: Tensor) -> None:
+        """Some trainers move their model to the card again in every step."""
+        if not storages.has_storage(tensor) or self._transfers.host.holds(tensor) or not self._is_large(tensor):
+            return
         with self._transfers.unseen(), contextlib.suppress(HostFullError):
-            if self._is_large(tensor) and self._weights.may_offload(tensor) and not self._transfers.host.holds(tensor):
+            if self._weights.may_offload(tensor):
                 self._transfers.evict(tensor).finish()
                 self._unclaimed.append(weakref.ref(tensor))
 
