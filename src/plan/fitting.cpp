@@ -177,7 +177,7 @@ class Fitter {
   // The estimate was too high, and the room that is left would buy a quicker plan.
   bool may_be_cheaper(const Proposal& proposal, const analysis::Result& result) {
     const Bytes error = result.worst_device().required - proposal.required;
-    if (-error <= capacity_ / 20 || proposal.slowdown <= kSlowdownWorthAnotherTrial) return false;
+    if (-error <= capacity_ / 30 || proposal.slowdown <= kSlowdownWorthAnotherTrial) return false;
     if (!cheaper_) cheaper_ = propose_with(error);
     return cheaper_->slowdown * kGainWorthAnotherTrial < proposal.slowdown;
   }
