@@ -32,6 +32,11 @@ std::vector<std::string> caveats_of(const plan::Fitting& fitting) {
     caveats.push_back(fmt::format("This is too close to call: the figure is uncertain by {}.",
                                   format_bytes(planned.worst_device().uncertainty)));
   }
+  if (const analysis::Host& host = planned.host; host.limit && fitting.proposal.host_bytes > 0 &&
+                                                 *host.limit - host.peak < plan::host_margin_of(*host.limit) / 2) {
+    caveats.push_back(fmt::format("The plan leaves only {} of host memory. Start no other large program beside it.",
+                                  format_bytes(*host.limit - host.peak)));
+  }
   std::vector<std::string> not_seen = planned.coverage.not_seen;
   std::erase(not_seen, "resume");  // a start that resumes is planned anew
   if (!planned.coverage.finished) {

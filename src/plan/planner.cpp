@@ -51,7 +51,8 @@ struct Planner::State {
   const trace::Trace& trace;
   Bytes outside = 0;
   std::optional<HostRoom> host_room;
-  int ranks = 1;  // on one node
+  Bytes host_margin = 0;  // of that room, for each rank
+  int ranks = 1;          // on one node
   std::deque<Track> tracks;
   Work unplanned;
   std::optional<Search> search;
@@ -62,6 +63,7 @@ struct Planner::State {
 
   void start_search();
   void leave_room_on_host(Bytes budget);
+  void solve(Bytes budget);
   Bytes replayed(bool with_change);
   std::vector<Fix> chosen_fixes();
   Bytes offload_guests(const analysis::Device& device);
@@ -90,6 +92,7 @@ Planner::Planner(const trace::Trace& trace, const analysis::Result& result, cons
     const HostRoom room = host_room_of(track.survey.process, (*result.host.limit - result.host.peak) / state.ranks);
     state.host_room = room.within(state.host_room.value_or(room));
   }
+  state.host_margin = host_margin_of(result.host.limit.value_or(0)) / state.ranks;
   state.slack = budget / 50;
   state.start_search();
   for (const std::string& id : means.left_out) rule_out(id);
@@ -153,12 +156,22 @@ void Planner::State::leave_room_on_host(Bytes budget) {
   };
   const std::vector<std::size_t> chosen = search->selection().chosen();
   const auto rival = std::ranges::find_if(chosen, is_rival);
-  const Bytes excess = search->selection().excess_on_host(*host_room);
+  const Bytes excess = search->selection().excess_on_host(host_room->less(host_margin));
   if (excess <= 0 || rival == chosen.end()) return;
   const Bytes most = std::max(choices[*rival].candidate->effect.host_bytes - excess, leanest->effect.host_bytes);
   for (std::size_t choice = 0; choice < choices.size(); ++choice) {
     if (is_rival(choice) && choices[choice].candidate->effect.host_bytes > most) search->selection().ban(choice);
   }
+}
+
+// The host's margin is given up only where no plan leaves it.
+void Planner::State::solve(Bytes budget) {
+  if (host_room) {
+    search->solve({budget, host_room->less(host_margin)});
+    if (search->selection().peak() <= budget) return;
+    search->selection().clear();
+  }
+  search->solve({budget, host_room});
 }
 
 // What the allocator needs, without the memory outside it.
@@ -204,7 +217,7 @@ Proposal Planner::propose(Bytes capacity) {
   state.leave_room_on_host(std::max(room - state.slack, kMiB));
   for (int replay = 0; replay < kMostReplays; ++replay) {
     const Bytes budget = std::max(room - state.slack, kMiB);
-    if (replay == 0 || !search.tighten(budget)) search.solve({budget, state.host_room});
+    if (replay == 0 || !search.tighten(budget)) state.solve(budget);
     needed = state.replayed(true);
     if (needed <= room || selection.peak() > budget) break;
     state.slack = std::max(state.slack + room / 200, needed - selection.peak());

@@ -28,6 +28,9 @@ struct Means {
   std::vector<std::string> left_out;  // fixes
 };
 
+// Pinned memory cannot be swapped, so a plan that fills the host is killed when another program grows a little.
+constexpr Bytes host_margin_of(Bytes limit) { return limit / 20; }
+
 class Planner {
  public:
   // The trace must outlive the planner.

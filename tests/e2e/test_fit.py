@@ -76,6 +76,34 @@ def test_a_plan_fits_by_a_separate_check(tmp_path):
     assert judged.status == 0, judged
 
 
+FROZEN_LAYERS = """
+    import torch
+    from torch import nn
+
+    class Model(nn.Sequential): pass
+
+    model = Model(*(nn.Sequential(nn.Linear(4096, 4096, device="cuda"), nn.Tanh()) for _ in range(64)))
+    model.requires_grad_(False)
+    while True:
+        model(torch.randn(ROWS, 4096, device="cuda", requires_grad=True)).mean().backward()
+"""
+
+
+def test_a_plan_leaves_a_margin_on_the_host_where_recomputing_can_pay_for_it(tmp_path):
+    outcome = fit(tmp_path, "6GiB", "--host-memory", "3GiB", source=FROZEN_LAYERS.replace("ROWS", "8192"))
+    assert outcome.status == 0 and 0.8 * 3 * GIB < outcome.report["host"]["peak"] < 0.96 * 3 * GIB, outcome
+
+
+def test_a_plan_gives_up_the_hosts_margin_where_it_must_and_run_says_so(tmp_path):
+    source = FROZEN_LAYERS.replace("ROWS", "8")
+    limit = fit(tmp_path, "2GiB", source=source).report["host"]["peak"] * 102 // 100
+    (tmp_path / "plan.json").unlink()
+    words = ("--dry-run", "--gpu", "3090", "--memory", "2GiB", "--steps", 3, "--host-memory", limit)
+    cache = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    outcome = reporting(tmp_path, "run", *words, "--", PYTHON, write_script(tmp_path, source), env=cache)
+    assert outcome.status == 0 and "The plan leaves only" in outcome.stderr, outcome
+
+
 def test_a_plan_keeps_to_the_host_limit(tmp_path):
     """Without a limit, this script's activations are offloaded: test_predictions.py."""
     words = ("--gpu", "3090", "--memory", "8GiB", "--steps", 3, "--host-memory", "2GiB", "--exact")

@@ -14,6 +14,9 @@ struct HostRoom {
   [[nodiscard]] HostRoom within(const HostRoom& other) const {
     return {std::min(in_steps, other.in_steps), std::min(in_saves, other.in_saves)};
   }
+  [[nodiscard]] HostRoom less(Bytes margin) const {
+    return {std::max<Bytes>(in_steps - margin, 0), std::max<Bytes>(in_saves - margin, 0)};
+  }
 };
 
 // `above_peak` is what the limit leaves at the process's own peak, and may be negative.
