@@ -26,8 +26,8 @@ from oomless.runtime.runtime import Runtime
 from oomless.runtime.targets import Targets
 from oomless.runtime.writes import Writes
 
-# Enough for a parameter with its gradient and its state.
-_MOST_STAGED, _MOST_LEAVING, _MOST_COMING = 6, 2, 2
+_MOST_STAGED = 6  # a parameter with its gradient and its state
+_MOST_LEAVING = _MOST_COMING = 8  # with fewer, the link idles where sizes differ
 
 _Order = List["weakref.ref[Tensor]"]
 
