@@ -42,6 +42,12 @@ def test_what_compiled_graphs_save_is_foreseen_to_within_one_tensor(tmp_path):
     assert_foreseen(tmp_path, PYTHON, "compiled_products", "8GiB", {"offload_activations"}, error=0.1)
 
 
+def test_no_trial_is_spent_on_a_budget_that_the_compiler_ignores_beside_large_weights(tmp_path):
+    command = (PYTHON, PROGRAMS / "one_need_each.py", "compiled_casts")
+    outcome = reporting(tmp_path, "fit", "--gpu", "3090", "--memory", "7.5GiB", "--steps", 3, "--", *command)
+    assert outcome.status == 0 and outcome.report["trials"] == 1, outcome
+
+
 @pytest.mark.parametrize("python", OLDER_PYTHONS[:1])
 @pytest.mark.parametrize("case", [case for case in CASES if case[0] in ON_OLDER_PYTORCH], ids=lambda case: case[0])
 def test_an_older_pytorch_gets_the_same_plan(tmp_path, python, case):

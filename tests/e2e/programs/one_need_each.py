@@ -135,6 +135,11 @@ def compiled_weights():
     train(model, 8, 4096, optimizer=torch.optim.AdamW(model.parameters()))
 
 
+def compiled_casts():
+    model = Model(*(torch.compile(layers(2)) for _ in range(40))).cuda()
+    train(model.requires_grad_(False), 8, 4096, half=True)
+
+
 def gaps():
     kept = []
     for megabytes in range(100, 420, 20):
