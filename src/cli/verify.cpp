@@ -7,6 +7,7 @@
 #include "cli/checked_run.h"
 #include "cli/options.h"
 #include "launch/ways.h"
+#include "plan/plan.h"
 #include "report/html.h"
 #include "report/verify_report.h"
 
@@ -19,6 +20,16 @@ struct Options {
   std::string plan, against;
   bool on_cpu = false, whole = false, parts = false;
 };
+
+// A script may choose its precision by the card, as PyTorch chooses its kernels.
+void take_the_plans_card(launch::VirtualRun& run) {
+  if (!run.plan) return;
+  const auto planned = std::ranges::find(known_cards(), plan::read_plan(*run.plan).card, &Card::name);
+  if (planned == known_cards().end()) return;
+  const Bytes capacity = run.card.capacity;  // the unplanned run needs more than the plan's card has
+  run.card = *planned;
+  run.card.capacity = capacity;
+}
 
 verify::Request request_of(const Options& options) {
   if (!options.plan.empty() && !options.against.empty()) throw UserError("Give either --plan or --against, not both.");
@@ -43,6 +54,7 @@ verify::Request request_of(const Options& options) {
   } else {
     throw UserError("Nothing to verify: there is no plan.json here. Give --plan FILE or --against 'COMMAND'.");
   }
+  if (options.run.gpu.empty() && !request.on_real_gpu) take_the_plans_card(request.run);
   return request;
 }
 

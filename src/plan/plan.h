@@ -38,7 +38,7 @@ struct Fix {
 };
 
 struct Plan {
-  std::string command, card;  // what it was made for; for the reader only
+  std::string command, card;  // what it was made for
   std::vector<Fix> fixes;
   Bytes host_peak = 0, host_pinned = 0;  // of one node, in the run that confirmed it; 0 if not known
 

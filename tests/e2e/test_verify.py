@@ -212,6 +212,15 @@ def test_a_run_that_the_cpu_would_take_long_over_is_announced_at_once(folder):
     assert "7 TFLOP" in notice and "small sizes" in notice
 
 
+@pytest.mark.parametrize(("flags", "capability"), [((), (7, 5)), (("--gpu", "3090"), (8, 6))])
+def test_the_script_sees_the_plans_card_unless_another_is_named(tmp_path, flags, capability):
+    write_script(tmp_path, TRAIN.replace("    mode =", "    print(torch.cuda.get_device_capability())\n    mode ="))
+    plan = {"format": 1, "card": "Quadro RTX 8000", "fixes": [RECOMPUTED_BODY]}
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    outcome = oomless("verify", "--steps", 2, "--show-output", *flags, "--", PYTHON, "train.py", "plain", cwd=tmp_path)
+    assert outcome.status == 0 and str(capability) in outcome.stderr and "(9, 0)" not in outcome.stderr, outcome
+
+
 def test_a_plan_for_another_model_is_refused(folder):
     outcome = with_plan(folder, [{**RECOMPUTED_BODY, "target": "Net.trunk"}])
     assert outcome.status == 2 and "cannot apply recompute on Net.trunk" in outcome.stderr, outcome
