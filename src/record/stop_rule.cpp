@@ -20,6 +20,8 @@ constexpr int kQuietPassesBeforeTraining = 20000;
 // The bound has a fixed part, and a part that keeps its cost in proportion to that of a quick check.
 constexpr std::int64_t kLeastWork = 1'000'000, kQuickChecksOfWork = 4;
 constexpr std::int64_t kWorkToRepeat = 8, kCostlyWork = 100'000;
+// The trainers of diffusers and transformers first save at step 500.
+constexpr int kStepsToSeeASave = 512;
 // The loop's own Python is not counted, so a step or a pass is charged at least this.
 constexpr std::int64_t kLeastWorkOfAStep = 64, kWorkOfAPass = 8;
 
@@ -50,11 +52,13 @@ std::optional<StopRule::Growth> StopRule::growth() const {
   return bytes ? std::optional(Growth{*bytes, rounds().size() >= kRoundsToConfirmGrowth}) : std::nullopt;
 }
 
-// Growth that a few more steps would confirm or clear is worth as much work again.
+// Growth that a few more steps would confirm or clear is worth as much work again, and so is a likely save.
 bool StopRule::is_spent() const {
   // An earlier run has got to the last step, and this one records more on the way.
   if (work_ < bound() * (steps() < settings_.last_step ? kWorkToRepeat : 1)) return false;
-  return work_ >= 2 * bound() || rounds().size() >= kRoundsToConfirmGrowth || !growth();
+  if (work_ >= 2 * bound()) return true;
+  if (!settings_.work && steps() >= kStepsToSeeASave / 2 && steps() < kStepsToSeeASave) return false;
+  return rounds().size() >= kRoundsToConfirmGrowth || !growth();
 }
 
 // A cheap run may as well go on, and growth must be followed to be judged.
