@@ -1,15 +1,15 @@
 #include "timeline/simulation.h"
 
 #include <algorithm>
-#include <bit>
 #include <deque>
 #include <map>
-#include <set>
 #include <utility>
 
+#include "timeline/engine.h"
 #include "timeline/issue_order.h"
 #include "timeline/operator_time.h"
 #include "timeline/ordering.h"
+#include "timeline/pinned_pool.h"
 
 namespace oomless::timeline {
 namespace {
@@ -38,59 +38,6 @@ constexpr std::size_t kQueueDepth = 1024;
 struct Seconds {
   double value = 0;
   void join(const Seconds& other) { value = std::max(value, other.value); }
-};
-
-// One engine, which all streams share. Work takes whatever time the work issued before it has left free.
-class Engine {
- public:
-  // Calls `on_piece(begin, end)` for each stretch that it takes, and returns the end of the last.
-  template <class OnPiece>
-  double occupy(double ready, double seconds, const OnPiece& on_piece) {
-    auto next = busy_.upper_bound(ready);
-    auto mine = next != busy_.begin() && std::prev(next)->second >= ready ? std::prev(next)
-                                                                          : busy_.emplace_hint(next, ready, ready);
-    for (; next != busy_.end() && mine->second + seconds >= next->first; next = busy_.erase(next)) {
-      seconds -= next->first - mine->second;
-      on_piece(mine->second, next->first);
-      mine->second = next->second;
-    }
-    on_piece(mine->second, mine->second + seconds);
-    return mine->second += seconds;
-  }
-
-  void forget_before(double time) {
-    while (!busy_.empty() && busy_.begin()->second < time) busy_.erase(busy_.begin());
-  }
-
- private:
-  std::map<double, double> busy_;
-};
-
-// PyTorch's allocator of pinned memory, which hands a buffer out again only once its copies are complete.
-class PinnedPool {
- public:
-  void copied(Bytes address, double end) { busy_until_[address] = std::max(busy_until_[address], end); }
-
-  // The dry run has reused this buffer.
-  void hand_out(const trace::Operand& buffer, double now) {
-    const auto last_copy = busy_until_.extract(buffer.offset);
-    if (!last_copy || last_copy.mapped() <= now) return;
-    const auto size = static_cast<Bytes>(std::bit_ceil(static_cast<std::uint64_t>(buffer.bytes)));
-    std::multiset<double>& spare = spare_[size];
-    if (!spare.empty() && *spare.begin() <= now) {
-      spare.erase(spare.begin());
-    } else {
-      added_ = std::min(added_ + size, Bytes{1} << 48);
-    }
-    spare.insert(last_copy.mapped());
-  }
-
-  [[nodiscard]] Bytes added() const { return added_; }
-
- private:
-  std::map<Bytes, double> busy_until_;            // by address
-  std::map<Bytes, std::multiset<double>> spare_;  // by size: when each becomes free
-  Bytes added_ = 0;
 };
 
 struct Step {
