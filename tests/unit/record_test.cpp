@@ -98,7 +98,8 @@ TEST(StopRule, LooksAheadUntilItsWorkIsDone) {
   EXPECT_GT(last_with({}, 80), 10'000);
   EXPECT_EQ(last_with({}, 4000), 512) << "the bound comes at step 298, and many scripts save at 500";
   EXPECT_EQ(last_with({}, 5000), 248) << "that is too far";
-  EXPECT_EQ(last_with({.work = 30'000}, 100), 300);
+  EXPECT_EQ(last_with({.work = 10'000}, 100), 100);
+  EXPECT_EQ(last_with({.work = 30'000}, 100), 300) << "a bound that was asked for holds";
   EXPECT_EQ(last_with({.until = trace::Phase::save, .work = 10'000}, 100), 100) << "--until has the same bound";
   EXPECT_EQ(last_with({.work = 1}, 100), 12) << "never less than a quick check";
   EXPECT_EQ(last_with({.work = 10'000, .last_step = 150}, 100), 150) << "an earlier run got so far";
