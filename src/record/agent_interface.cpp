@@ -5,6 +5,7 @@
 #include "record/holders.h"
 #include "record/host_memory.h"
 #include "record/kernel.h"
+#include "record/late_threads.h"
 #include "record/origin.h"
 #include "record/python_tensor.h"
 #include "record/streams.h"
@@ -212,6 +213,7 @@ Object measure_host(Arguments /*arguments*/) {
 
 Object exiting(Arguments /*arguments*/) {
   stop_asking_python();
+  park_late_threads();
   recorder()->set_activity(trace::format::Activity::exited);
   return Object::none();
 }

@@ -186,6 +186,19 @@ def test_workers_may_be_forked_in_the_middle_of_a_call(tmp_path):
     assert outcome.status == 0 and outcome.device["peak_allocated"] == 2 * GIB + 512
 
 
+def test_a_script_may_end_while_autograds_thread_waits_for_the_gil(tmp_path):
+    source = """
+        import os, sys, torch
+
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        sys.setswitchinterval(10)
+        tokens = torch.randn(64, 2048, 16, device="cuda", requires_grad=True)
+        (tokens @ tokens.transpose(1, 2)).softmax(-1).sum().backward()
+    """
+    outcome = check(tmp_path, source)
+    assert outcome.status == 0, outcome
+
+
 def test_a_killed_script_leaves_a_readable_trace(tmp_path):
     source = "import os, torch\nx = torch.empty(1 << 28, device='cuda')\nos.kill(os.getpid(), 9)"
     outcome = check(tmp_path, source, "--trace", "killed.trace")
