@@ -62,3 +62,9 @@ def test_random_scripts_under_random_plans(tmp_path):
     for name in (*fixes, "slice_call", "autocast_cache_off", "load_to_host", "offload_tensors"):
         assert results["counts"][f"{name} acted"] >= 3
     assert results["counts"]["slice_call gave_way"] >= 3 and results["counts"]["refused by PyTorch"] < 20
+
+
+def test_random_ways_to_step_under_random_plans(tmp_path):
+    (results,) = computed(tmp_path, [SCRIPTS / "random_steps.py", 0, 100])
+    assert results["differing"] == []
+    assert min(results["counts"][name] for name in ("group_optimizer", "offload_optimizer", "offload_module")) >= 10

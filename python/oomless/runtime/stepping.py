@@ -11,7 +11,6 @@ import collections
 import contextlib
 import enum
 import functools
-import inspect
 from typing import Callable, ContextManager, Dict, Iterator, List, Protocol, Tuple
 
 import torch
@@ -84,7 +83,7 @@ class Stepping:
         self._stepping.add(id(optimizer))
         try:
             if self._layers and is_separable(optimizer):
-                return self._step_in_parts(step, optimizer, args, kwargs)
+                return self._step_in_parts(step, optimizer, *args, **kwargs)
             with contextlib.ExitStack() as stack:
                 for _, layer in reversed(self._layers):
                     stack.enter_context(layer.around_whole(optimizer))
@@ -95,15 +94,12 @@ class Stepping:
             self._transfers.host.sweep()
 
     def _step_in_parts(
-        self, step: Callable[..., object], optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+        self, step: Callable[..., object], optimizer: Optimizer, /, closure: Callable[[], object] | None = None
     ) -> object:
-        call = inspect.signature(step).bind(optimizer, *args, **kwargs)
-        closure, loss = call.arguments.get("closure"), None
-        if closure is not None:
-            call.arguments["closure"] = None
-            with torch.enable_grad():
-                loss = closure()
-        whole = functools.partial(step, *call.args, **call.kwargs)
+        """It takes what the `step` of every separable optimizer takes."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        whole = functools.partial(step, optimizer)
         run: Step = functools.partial(self._step_part, optimizer, _places_in(optimizer), whole)
         for _, layer in self._layers:
             run = functools.partial(layer.split, optimizer, step=run)
