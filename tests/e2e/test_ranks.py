@@ -1,7 +1,8 @@
 """Several cards, on PyTorch's own distributed stack."""
 
 import pytest
-from harness import MIB, PYTHON, check, reporting, write_script
+from harness import MIB, PROGRAMS, PYTHON, check, reporting, write_script
+from plans import fix, write_plan
 
 TORCHRUN = (PYTHON, "-m", "torch.distributed.run", "--standalone")
 
@@ -100,6 +101,50 @@ def test_ranks_that_differ_are_all_run(tmp_path):
     outcome = reporting(tmp_path, "check", "--", *TORCHRUN, "--nproc_per_node", 3, write_script(tmp_path, source))
     assert [device["peak_allocated"] // MIB for device in outcome.report["devices"]] == [4, 16, 64], outcome
     assert "Every rank was run" in outcome.stdout
+
+
+@pytest.mark.parametrize(("seed", "backend"), [(0, "nccl"), (5, "gloo")])
+def test_ranks_that_pass_over_other_steps_keep_their_plan(tmp_path, seed, backend):
+    plan = write_plan(tmp_path, [fix("shard_optimizer"), fix("gradients_in_buckets")])
+    command = (*TORCHRUN, "--nproc-per-node=2", PROGRAMS / "rank_events.py", seed, backend)
+    fast, full = (
+        reporting(tmp_path, "check", "--show-output", "--plan", plan, *flags, "--", *command, whole=True, timeout=300)
+        for flags in ((), ("--steps", 1000))
+    )
+    for outcome in (fast, full):
+        assert outcome.status == 0 and outcome.report["timeline"]["races"] == [], outcome
+        assert "SAVED 16787457" in outcome.stderr and "gave way" not in outcome.stderr, outcome
+    assert fast.report["coverage"]["steps_passed_over"] > 50
+    for quick, slow in zip(fast.report["devices"], full.report["devices"]):
+        assert quick["required"] == pytest.approx(slow["required"], rel=0.01)
+    assert fast.report["host"]["pinned"] == full.report["host"]["pinned"]
+
+
+def test_a_step_that_meets_other_ranks_is_run_on_all(tmp_path):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        torch.cuda.set_device(dist.get_rank())
+
+        class Agreeing(torch.optim.Optimizer):
+            def step(self):
+                for weight in self.param_groups[0]["params"]:
+                    dist.all_reduce(torch.ones(1, device="cuda"))
+                    for _ in range(10):
+                        weight.data.add_(weight.grad)
+
+        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512, bias=False) for _ in range(64))).cuda()
+        optimizer = Agreeing(model.parameters(), {})
+        for step in range(40):
+            model(torch.randn(4096 if (step, dist.get_rank()) == (20, 1) else 512, 512, device="cuda")).sum().backward()
+            optimizer.step()
+            total = torch.tensor([step], device="cuda")
+            dist.all_reduce(total)
+            assert total.item() == 2 * step
+    """
+    command = (*TORCHRUN, "--nproc-per-node=2", write_script(tmp_path, source))
+    outcome = reporting(tmp_path, "check", "--", *command, whole=True, timeout=300)
+    assert outcome.status == 0 and outcome.report["coverage"]["steps_passed_over"] > 10, outcome
 
 
 def test_two_ranks_on_one_card_are_refused(tmp_path):

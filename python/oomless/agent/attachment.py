@@ -29,6 +29,7 @@ from oomless.agent import (
     ranks,
     requirements,
     settings,
+    sharded_steps,
     sources,
     suspects,
     workers,
@@ -86,6 +87,8 @@ def attach() -> None:
         # TorchScript's fused kernels bypass the dispatcher, and would leave their results unwritten.
         torch._C._jit_set_texpr_fuser_enabled(False)
         torch._C._jit_override_can_fuse_on_gpu(False)
+    else:
+        sharded_steps.install()
     ranks.install(_identify)
     nodes.install()
     _watch_allocator_calls()

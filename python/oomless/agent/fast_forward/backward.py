@@ -107,7 +107,7 @@ def _run(accumulates: bool, given: dict[str, object], run: Callable[[], object])
     _Pass.accumulates, _Pass.keeps_graph, _Pass.met_stand_in = accumulates, keeps_graph, False
     # Handing a few nodes to autograd's own thread takes longer than running them.
     threads = torch.autograd.set_multithreading_enabled(False) if native.passing() else contextlib.nullcontext()
-    with threads, branches.Paused(), distributed.in_backward():
+    with threads, branches.Paused(), distributed.with_unknown_results():
         return run()
 
 

@@ -21,6 +21,7 @@ class _Ranks:
     # Under Join, a rank without data shadows each collective of the others. Gloo's collectives are real.
     in_lockstep = False
     have_bucket_views = False
+    kept_from_reducing: set[int] = set()  # wrappers that the script has not put under no_sync
 
 
 def have_bucket_views() -> bool:
@@ -43,7 +44,7 @@ def _alone(collectives: int) -> Iterator[None]:
         native.set_collectives(before)
 
 
-in_backward = functools.partial(_alone, _UNKNOWN_VALUES)
+with_unknown_results = functools.partial(_alone, _UNKNOWN_VALUES)
 
 
 def _around_forward(run: Callable[..., object], wrapper: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
@@ -60,8 +61,17 @@ def without_reducing(module: torch.nn.Module) -> Iterator[None]:
     if not isinstance(module, DistributedDataParallel) or native.passing() != native.OVER_STEPS:
         yield
         return
-    with module.no_sync():
-        yield
+    if module.require_backward_grad_sync:
+        _Ranks.kept_from_reducing.add(id(module))
+    try:
+        with module.no_sync():
+            yield
+    finally:
+        _Ranks.kept_from_reducing.discard(id(module))
+
+
+def would_reduce(wrapper: torch.nn.Module) -> bool:
+    return id(wrapper) in _Ranks.kept_from_reducing
 
 
 def install() -> None:

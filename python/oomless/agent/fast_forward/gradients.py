@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 from types import ModuleType
-from typing import Callable, Iterable, Iterator
+from typing import Callable, Dict, Iterable, Iterator, Tuple
 
 import torch
 
@@ -20,13 +20,15 @@ from oomless.runtime import storages
 _HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _WEIGHTS_AN_OPERATOR = 32  # handing out so many is as much work as one operator
 
+_Places = Dict[int, Tuple[storages.WeakStorage, storages.Geometry]]  # by the id of the weight
+
 
 class _Pool:
     gradients: dict[int, torch.Tensor] = {}  # by the id of the weight
     # Views of DDP's buckets are made anew. To a plan, one that is held here would look like one that the script keeps.
-    in_buckets: dict[int, tuple[torch.UntypedStorage, storages.Geometry]] = {}
+    in_buckets: _Places = {}
     # Where a plan keeps gradients in host memory. On the card, their stand-ins would undo the plan.
-    homes: dict[int, tuple[storages.WeakStorage, storages.Geometry]] = {}
+    homes: _Places = {}
     is_filled = False
     is_shared = False  # the script keeps gradients, so each must be a new one
 
@@ -58,11 +60,15 @@ def _note_homes() -> None:
             if native.is_on_card(gradient):
                 _Pool.homes.pop(id(weight), None)
             else:
-                _Pool.homes[id(weight)] = storages.WeakStorage(gradient.untyped_storage()), storages.geometry(gradient)
+                _Pool.homes[id(weight)] = _place_of(gradient)
 
 
-def _at_home(weight: torch.Tensor) -> torch.Tensor | None:
-    reference, place = _Pool.homes.get(id(weight), (None, None))
+def _place_of(gradient: torch.Tensor) -> tuple[storages.WeakStorage, storages.Geometry]:
+    return storages.WeakStorage(gradient.untyped_storage()), storages.geometry(gradient)
+
+
+def _view_in(places: _Places, weight: torch.Tensor) -> torch.Tensor | None:
+    reference, place = places.get(id(weight), (None, None))
     if reference is None or place is None or place[:2] != (weight.dtype, weight.shape):
         return None
     storage = torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
@@ -72,7 +78,7 @@ def _at_home(weight: torch.Tensor) -> torch.Tensor | None:
 def _fill() -> None:
     if _Pool.is_filled or native.passing() != native.OVER_STEPS:
         return
-    _Pool.is_filled = True
+    _Pool.is_filled, _Pool.in_buckets = True, {}
     if _Pool.is_shared:
         return native.release_stand_ins()
     weights = (item for item in optimized_weights() if id(item) not in _Pool.homes)
@@ -84,12 +90,14 @@ def _fill() -> None:
         }
         for key, gradient in list(_Pool.gradients.items()) if distributed.have_bucket_views() else ():
             if storages.is_dense(gradient) and storages.holders(gradient.untyped_storage()) > 1:
-                _Pool.in_buckets[key] = gradient.untyped_storage(), storages.geometry(_Pool.gradients.pop(key))
+                _Pool.in_buckets[key] = _place_of(_Pool.gradients.pop(key))
     native.keep_gradients(list(_Pool.gradients.values()))
 
 
 def drop() -> None:
-    _Pool.gradients, _Pool.in_buckets, _Pool.is_filled = {}, {}, False
+    """In place. Freeing a tensor lets other threads run, and CPython would still show them a replaced attribute."""
+    _Pool.is_filled = False
+    _Pool.gradients.clear()
 
 
 def _script_keeps(weight: torch.Tensor) -> bool:
@@ -111,7 +119,7 @@ def _script_keeps(weight: torch.Tensor) -> bool:
 def _new_gradient(weight: torch.Tensor) -> torch.Tensor:
     native.standing_in(True)
     try:
-        gradient = _at_home(weight)
+        gradient = _view_in(_Pool.homes, weight)
         if gradient is None:
             gradient = torch.empty_like(weight, requires_grad=False)
     finally:
@@ -127,13 +135,14 @@ def _new_gradient(weight: torch.Tensor) -> torch.Tensor:
 def hand_out(weights: list[torch.Tensor], hooked: Iterable[torch.Tensor]) -> None:
     native.add_work(len(weights) // _WEIGHTS_AN_OPERATOR)
     if weights and any(map(_script_keeps, (weights[0], weights[len(weights) // 2], weights[-1]))):
-        _Pool.gradients, _Pool.is_shared = {}, True
+        _Pool.is_shared = True
+        _Pool.gradients.clear()
     pool = _Pool.gradients
     for weight in weights:
         if storages.gradient_of(weight) is None:
             try:
-                place = _Pool.in_buckets.get(id(weight))
-                weight.grad = pool[id(weight)] if place is None else storages.view_of(*place)
+                view = _view_in(_Pool.in_buckets, weight) if _Pool.in_buckets else None
+                weight.grad = pool[id(weight)] if view is None else view
             except (KeyError, RuntimeError):  # the weight is new, or has moved
                 weight.grad = _new_gradient(weight)
     for weight in hooked:

@@ -6,14 +6,14 @@ import functools
 import sys
 import weakref
 from types import ModuleType
-from typing import Callable, Hashable
+from typing import Callable, Hashable, Mapping
 
 import torch
 from torch.optim import Optimizer
 
 from oomless import hooks, imports
 from oomless.agent import native, phases, sources
-from oomless.agent.fast_forward import backward, branches, sampled_steps, values
+from oomless.agent.fast_forward import backward, branches, distributed, sampled_steps, values
 from oomless.runtime.storages import gradient_of
 
 # Every step of these is like the second. Others may start a preconditioner, or keep a history, at any step.
@@ -23,6 +23,8 @@ _WEIGHTS_AN_OPERATOR = 64
 _MOST_COUNTERS = 32  # of an optimizer's `step` counters, so many are kept true
 
 _steps_run: weakref.WeakKeyDictionary[Optimizer, dict[Hashable, int]] = weakref.WeakKeyDictionary()
+# The count of exchanged collectives when an optimizer's own work began, until a step has ended without another.
+_exchanges: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 _norms: dict[Hashable, tuple[torch.dtype, torch.device]] = {}
 
 
@@ -41,11 +43,17 @@ def _has_script_hooks(optimizer: Optimizer) -> bool:
     )
 
 
+def _held_state(optimizer: Optimizer) -> Mapping[torch.Tensor, dict[str, object]]:
+    """What this rank has. Under `shard_optimizer`, asking `optimizer.state` would fetch the other ranks' parts."""
+    state = optimizer.state
+    return dict(dict.items(state)) if isinstance(state, dict) else state
+
+
 def _advance(optimizer: Optimizer, weights: list[torch.Tensor]) -> None:
     """A script may take its step number from the optimizer's state."""
-    counters = []
+    counters, states = [], _held_state(optimizer)
     for weight in weights if len(weights) <= _MOST_COUNTERS else (weights[0], weights[-1]):
-        state = optimizer.state.get(weight, {})
+        state = states.get(weight, {})
         count = state.get("step")
         if isinstance(count, int):
             state["step"] = count + 1
@@ -60,15 +68,16 @@ def _passes_over(optimizer: Optimizer) -> bool:
     groups = optimizer.param_groups
     reached = [gradient_of(weight) is not None for group in groups for weight in group["params"]]
     options = [value for group in groups for value in group.values() if value is None or isinstance(value, bool)]
-    key = hash((id(optimizer), len(optimizer.state), *reached, *options))
+    key = hash((id(optimizer), len(_held_state(optimizer)), *reached, *options))
     native.add_work(2 + len(reached) // _WEIGHTS_AN_OPERATOR)
     # In backward the recorder looks for nothing new, and each weight may have an optimizer of its own.
     repeats = native.passing() if phases.in_backward() else native.repeats(key, native.TRAINING)
     runs = _steps_run.setdefault(optimizer, {})
     weights = [weight for group in groups for weight in group["params"] if gradient_of(weight) is not None]
     is_true = bool(weights) and native.truth_of(gradient_of(weights[-1])) == native.KNOWN
-    if not repeats or key not in runs or (is_true and values.must_stay_true()):
-        runs[key] = 0
+    meets_ranks = optimizer in _exchanges or distributed.must_keep_pace()  # which may not pass over this step
+    if not repeats or key not in runs or meets_ranks or (is_true and values.must_stay_true()):
+        runs[key], _exchanges[optimizer] = 0, native.collectives_exchanged()
         return False
     if not runs[key]:
         for weight in weights:
@@ -83,6 +92,13 @@ def _nothing(_optimizer: Optimizer) -> None:
     return None
 
 
+def _run(step: Callable[..., object], optimizer: Optimizer, /, *args: object, **kwargs: object) -> object:
+    loss = step(optimizer, *args, **kwargs)
+    if _exchanges.get(optimizer) == native.collectives_exchanged():
+        del _exchanges[optimizer]
+    return loss
+
+
 def _step(
     is_outer: bool, step: Callable[..., object], optimizer: Optimizer, /, *args: object, **kwargs: object
 ) -> object:
@@ -94,7 +110,7 @@ def _step(
         native.repeats(id(type(optimizer)), native.TRAINING)
         return step(optimizer, *args, **kwargs)
     if callable(closure) and not native.passing():
-        return step(optimizer, functools.partial(_closure_then_look, closure, optimizer))
+        return _run(step, optimizer, functools.partial(_closure_then_look, closure, optimizer))
     loss = None
     if callable(closure):
         with torch.enable_grad():
@@ -102,7 +118,7 @@ def _step(
         args, kwargs = (lambda: loss,), {}
     with branches.Paused():
         if not _passes_over(optimizer):
-            return step(optimizer, *args, **kwargs)
+            return _run(step, optimizer, *args, **kwargs)
         if is_outer:
             phases.watched_step(_nothing, optimizer)
         return loss

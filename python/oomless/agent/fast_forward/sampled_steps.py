@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from oomless import hooks
 from oomless.agent import native, phases
-from oomless.agent.fast_forward import branches, values
+from oomless.agent.fast_forward import branches, distributed, values
 from oomless.runtime.storages import gradient_of
 
 # A step is worth it if it costs so many operators in all and for each weight, and the sample is so much smaller.
@@ -108,11 +108,14 @@ def _bytes_in_use() -> int:
 
 def _step_all(steps: _Steps, optimizer: Optimizer, weights: list[list[Tensor]], run: Callable[[], object]) -> object:
     steps.end_sample(optimizer)
-    work, result = native.work_done(), run()
+    work, exchanges, result = native.work_done(), native.collectives_exchanged(), run()
     count, chosen = sum(map(len, weights)), [one for group in _Sample(optimizer, weights).chosen for one in group]
     is_costly = native.work_done() - work >= max(_LEAST_WORK, _LEAST_WORK_A_WEIGHT * count)
     counts_on_card = any(getattr(_state_of(optimizer, one).get("step"), "is_cuda", False) for one in chosen)
-    steps.is_worth_sampling = is_costly and not counts_on_card and _WEIGHTS_A_SAMPLE * len(chosen) < count
+    # Another rank may step every weight meanwhile.
+    meets_ranks = native.collectives_exchanged() != exchanges or distributed.must_keep_pace()
+    is_smaller = _WEIGHTS_A_SAMPLE * len(chosen) < count
+    steps.is_worth_sampling = is_costly and is_smaller and not (counts_on_card or meets_ranks)
     return result
 
 

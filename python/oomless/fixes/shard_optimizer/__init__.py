@@ -96,6 +96,9 @@ class _Sharding:
         step(list(filter(self.is_mine, parameters)))
         self._shard.publish({n: dict(state[p]) for n, p in enumerate(self._numbered) if p in state})
         self._is_whole, state.complete = False, self.complete
+        self.broadcast(parameters)
+
+    def broadcast(self, parameters: list[Tensor]) -> None:
         for owner in range(len(self._loads)):
             tensors = [parameter.detach() for parameter in parameters if self._owners[id(parameter)] == owner]
             if tensors:
@@ -123,6 +126,10 @@ def _process_of(rank: int) -> int:
     return min(rank, int(os.environ.get("OOMLESS_PRESENT_RANKS", rank + 1)) - 1)
 
 
+def is_reducing(wrapper: DistributedDataParallel) -> bool:
+    return bool(wrapper.require_backward_grad_sync)
+
+
 class _ShardOptimizer:
     def __init__(self, runtime: Runtime, fix: Fix) -> None:
         self._fix, self._events = fix, runtime.events
@@ -140,7 +147,7 @@ class _ShardOptimizer:
     ) -> object:
         self._wrappers.add(wrapper)
         if torch.is_grad_enabled():
-            (self._unsynchronised.discard if wrapper.require_backward_grad_sync else self._unsynchronised.add)(wrapper)
+            (self._unsynchronised.discard if is_reducing(wrapper) else self._unsynchronised.add)(wrapper)
         return call(wrapper, *args, **kwargs)
 
     def _synchronised(self) -> set[int]:

@@ -68,11 +68,18 @@ class Shard:
         for number in numbers:
             with self._changed:
                 self._changed.wait_for(lambda: self.steps >= steps)
-                part = self._on_host(self._state.get(number))
-                on_card = self._keys_on_card.get(number, [])
-            buffer = io.BytesIO()
-            torch.save((part, on_card), buffer)
-            yield buffer.getvalue()
+                message = self.pack(self._state.get(number), self._keys_on_card.get(number, []))
+            yield message
+
+    def pack(self, part: State | None, on_card: list[str]) -> bytes:
+        buffer = io.BytesIO()
+        torch.save((self._on_host(part), on_card), buffer)
+        return buffer.getvalue()
+
+
+def unpack(message: bytes) -> tuple[State | None, list[str]]:
+    part, on_card = torch.load(io.BytesIO(message), weights_only=True)
+    return part, on_card
 
 
 class Peers:
@@ -104,7 +111,7 @@ class Peers:
         try:
             line.send_bytes(json.dumps([shard, steps, numbers]).encode())
             for number in numbers:
-                part, on_card = torch.load(io.BytesIO(line.recv_bytes()), weights_only=True)
+                part, on_card = unpack(line.recv_bytes())
                 if part is not None:
                     yield number, part, on_card
         except (EOFError, OSError) as error:
