@@ -38,7 +38,11 @@ def run_once(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("program", "name"),
-    [(program, name) for program in ("streamed.py", "clipping.py", "staging.py") for name in cases_in(program)],
+    [
+        (program, name)
+        for program in ("streamed.py", "clipping.py", "staging.py", "frameworks.py")
+        for name in cases_in(program)
+    ],
 )
 def test_with_everything_streamed(run_once, program, name):
     outcome, results = run_once(program)

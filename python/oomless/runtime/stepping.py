@@ -83,7 +83,7 @@ class Stepping:
         self._stepping.add(id(optimizer))
         try:
             if self._layers and is_separable(optimizer):
-                return self._step_in_parts(step, optimizer, *args, **kwargs)
+                return self._step_in_parts(step, optimizer, *args, **kwargs)  # type: ignore[arg-type]
             with contextlib.ExitStack() as stack:
                 for _, layer in reversed(self._layers):
                     stack.enter_context(layer.around_whole(optimizer))
