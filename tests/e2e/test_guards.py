@@ -68,6 +68,13 @@ def test_random_scripts_under_random_plans(tmp_path):
     assert results["counts"]["slice_call gave_way"] >= 3 and results["counts"]["refused by PyTorch"] < 20
 
 
+def test_random_ways_to_step_under_ddp(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    first, second = computed(tmp_path, [*torchrun, SCRIPTS / "random_steps.py", 0, 25])
+    assert first["differing"] == second["differing"] == []
+    assert min(first["counts"][name] for name in ("shard_optimizer", "gradients_in_buckets")) >= 10
+
+
 def test_random_ways_to_step_under_random_plans(tmp_path):
     (results,) = computed(tmp_path, [SCRIPTS / "random_steps.py", 0, 100])
     assert results["differing"] == []

@@ -1,21 +1,25 @@
 """Steps PyTorch's optimizers in the many ways that scripts do, with and without a random plan.
 
 python random_steps.py FIRST-SEED COUNT [SEED...], under `check --compute-all`. It prints the seeds whose runs differ.
+Under torchrun the model is wrapped in DDP.
 """
 
 import collections
 import copy
 import json
+import os
 import random
 import sys
 import traceback
 import warnings
 
 import torch
+import torch.distributed as dist
 from comparing import fix, same
 from torch import nn, optim
 
 WIDTH, STEPS = 4, 4
+RANK, HAS_RANKS = int(os.environ.get("RANK", 0)), "RANK" in os.environ
 OPTIONS = {
     "Adadelta": [{}, {"foreach": False}],
     "Adafactor": [{}, {"foreach": True}],
@@ -51,11 +55,23 @@ class Lookahead(optim.Optimizer):
             weight.data.copy_(self.slow.setdefault(weight, weight.data.clone()).lerp_(weight.data, 0.5))
 
 
+class Head(nn.Linear):
+    is_used = True
+
+    def forward(self, x):
+        return super().forward(x) if self.is_used else x
+
+
 def draw_fixes(draw):
     streamed = {"all_parameters": True, "min_bytes": 1, "read_only": draw.random() < 0.7}
-    fixes = [fix("offload_module", "Root", gradients=draw.random() < 0.7, block_bytes=100, **streamed)]
+    fixes = [
+        fix("offload_module", "Root", gradients=draw.random() < 0.7 and not HAS_RANKS, block_bytes=100, **streamed)
+    ]
     fixes *= draw.random() < 0.6
     fixes += [fix("recompute", "Root.body.{0..1}")] * (draw.random() < 0.3)
+    if HAS_RANKS:
+        fixes += [fix("shard_optimizer")] * (draw.random() < 0.7)
+        fixes += [fix("gradients_in_buckets", on_host=draw.random() < 0.5)] * (draw.random() < 0.7)
     on_disk = {"disk": ".", "disk_share": 0.7, "min_bytes": 1}
     return fixes + draw.choice(
         [[], [fix("group_optimizer", group_bytes=1)]]
@@ -89,7 +105,10 @@ def training(kind, options, call, habits):
     def train(root):
         seen.clear()
         body = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(2)))
-        model = root(body=body, head=nn.Linear(WIDTH, WIDTH)).cuda()
+        model = root(body=body, head=Head(WIDTH, WIDTH)).cuda()
+        run = model
+        if HAS_RANKS:
+            run = nn.parallel.DistributedDataParallel(model, find_unused_parameters="unused layer" in habits)
         parameters, scaler = list(model.parameters()), torch.amp.GradScaler(init_scale=64)
         late = parameters[-1:] if "late group" in habits and call != "in a gradient hook" else []
         early = parameters[: len(parameters) - len(late)]
@@ -104,9 +123,10 @@ def training(kind, options, call, habits):
 
         def passes():
             model.zero_grad(set_to_none="zero in place" not in habits)
-            for _ in range(1 + ("accumulate" in habits)):
-                run = model.body if "unused layer" in habits and step % 2 == 0 else model
-                loss = run(torch.randn(6, WIDTH, device="cuda")).square().mean()
+            model.head.is_used = "unused layer" not in habits or step % 2 == 1
+            for is_last in (False, True) if "accumulate" in habits else (True,):
+                run.require_backward_grad_sync = is_last
+                loss = run(torch.randn(6, WIDTH, device="cuda") + RANK).square().mean()
                 (scaler.scale(loss * (float("inf") if step == 1 else 1)) if call == "scaler" else loss).backward()
             if "clip" in habits:
                 for one in optimizers if call == "scaler" else ():
@@ -144,7 +164,7 @@ def training(kind, options, call, habits):
         if "state to the host and back" in habits:
             for device in ("cpu", "cuda"):
                 move_state(optimizers[0], device)
-        if "model to the host and back" in habits:
+        if "model to the host and back" in habits and not HAS_RANKS:
             model.cpu().cuda()
         if "copy the optimizer" in habits:
             seen.append(copy.deepcopy(optimizers[0]).state_dict()["state"])
@@ -162,6 +182,9 @@ def training(kind, options, call, habits):
 def main():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    if HAS_RANKS:
+        dist.init_process_group("nccl")
+        torch.cuda.set_device(RANK)
     counts, differing = collections.Counter(), []
     for seed in [*range(int(sys.argv[1]), int(sys.argv[1]) + int(sys.argv[2])), *map(int, sys.argv[3:])]:
         draw = random.Random(seed)
@@ -173,8 +196,8 @@ def main():
             counts.update(same(training(*script), *fixes).acted)
         except Exception:
             differing.append(seed)
-            print("SEED", seed, script, fixes, traceback.format_exc(-4))
-    print("RESULTS", json.dumps({"differing": differing, "counts": counts}))
+            print("SEED", seed, script, fixes, traceback.format_exc(-4), flush=True)
+    print(f"RESULTS {json.dumps({'differing': differing, 'counts': counts})}\n", end="")
 
 
 main()
