@@ -339,6 +339,13 @@ def test_a_step_is_a_batch_however_it_updates(tmp_path):
     assert outcome.report["coverage"]["steps"] == 15, outcome
 
 
+def test_a_plan_adds_no_error_to_the_output_of_a_script_that_ends(tmp_path):
+    plan = write_plan(tmp_path, [fix("offload_optimizer"), fix("offload_module", "Sequential")])
+    command = (PYTHON, PROGRAMS / "random_events.py", 8)
+    outcome = reporting(tmp_path, "check", "--show-output", "--plan", plan, "--", *command, whole=True)
+    assert outcome.report["coverage"]["complete"] and "Exception ignored" not in outcome.stderr, outcome
+
+
 def test_until_ends_when_one_rank_gets_there(tmp_path):
     source = """
         import itertools, torch, torch.distributed as dist

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 from typing import Callable
@@ -81,3 +82,4 @@ def install() -> None:
     phases.on_model_call.append(_start)
     phases.on_step_end.append(_end_step)
     os.register_at_fork(after_in_child=_executed.stop)
+    atexit.register(_executed.stop)  # Python empties the tracer's modules before it runs the last finalizers
