@@ -40,7 +40,7 @@ def run_once(tmp_path_factory):
     ("program", "name"),
     [
         (program, name)
-        for program in ("streamed.py", "clipping.py", "staging.py", "frameworks.py")
+        for program in ("streamed.py", "clipping.py", "staging.py", "model_forms.py", "frameworks.py")
         for name in cases_in(program)
     ],
 )

@@ -26,7 +26,7 @@ class Arrivals:
         self._transfers, self._weights = runtime.service(Transfers), runtime.service(Weights)
         self.min_bytes: int | None = None
         self.claimants: list[Callable[[], None]] = []  # each offloads the weights of its own targets
-        self._newest: weakref.ref[Tensor] | None = None
+        self._newest: list[weakref.ref[Tensor]] = []  # a parameter's parts
         self._unclaimed: list[weakref.ref[Tensor]] = []
         runtime.around(Module, "_apply", self._apply)
         runtime.around(Parameter, "__new__", self._new_parameter)
@@ -43,13 +43,15 @@ class Arrivals:
         parameter = make(*args, **kwargs)
         if self._is_large(parameter):
             self._offload_newest()
-            self._newest = weakref.ref(parameter)
+            # A quantised parameter is moved by `swap_tensors`, which refuses one that has a weak reference.
+            self._newest = list(map(weakref.ref, storages.parts_of(parameter)))
         return parameter
 
     def _offload_newest(self) -> None:
-        newest, self._newest = self._newest and self._newest(), None
-        if newest is not None:
-            self._offload(newest)
+        newest, self._newest = self._newest, []
+        for part in (reference() for reference in newest):
+            if part is not None:
+                self._offload(part)
 
     def _is_large(self, tensor: Tensor) -> bool:
         with torch._C.DisableTorchFunction():
@@ -69,7 +71,7 @@ class Arrivals:
         if self._unclaimed:
             for claim in self.claimants:
                 claim()
-            unclaimed, self._unclaimed, self._newest = self._unclaimed, [], None
+            unclaimed, self._unclaimed, self._newest = self._unclaimed, [], []
             with self._transfers.unseen():
                 for tensor in (reference() for reference in unclaimed):
                     is_movable = tensor is not None and self._weights.may_offload(tensor)

@@ -1,4 +1,4 @@
-"""Training libraries drive the loop, each in its own way, while weights, gradients and state stream through the card."""
+"""Training libraries drive the loop, while weights, gradients and state stream through the card."""
 
 import logging
 import tempfile
