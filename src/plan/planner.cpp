@@ -218,8 +218,10 @@ Proposal Planner::propose(Bytes capacity) {
   for (int replay = 0; replay < kMostReplays; ++replay) {
     const Bytes budget = std::max(room - state.slack, kMiB);
     if (replay == 0 || !search.tighten(budget)) state.solve(budget);
+    const bool is_out_of_reach = selection.peak() > budget;
+    search.drop_trifles();
     needed = state.replayed(true);
-    if (needed <= room || selection.peak() > budget) break;
+    if (needed <= room || is_out_of_reach) break;
     state.slack = std::max(state.slack + room / 200, needed - selection.peak());
   }
   Proposal proposal{.by_module = state.chosen_fixes()};

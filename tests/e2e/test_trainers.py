@@ -156,3 +156,14 @@ def test_saves_that_overlap_in_two_threads_leave_the_phase_as_it_was(tmp_path):
     """
     outcome = check(tmp_path, source, "--memory", "6GiB")
     assert outcome.report["oom"]["phase"] == "forward", outcome
+
+
+def test_a_wrapper_that_a_library_generates_is_no_line_of_the_scripts(tmp_path):
+    source = """
+    import torch
+    generated = {}
+    exec(compile("def call(function, *args): return function(*args)", "<@checked(ones)>", "exec"), generated)
+    held = generated["call"](torch.ones(1 << 20).to, "cuda")  # own
+    """
+    largest = check(tmp_path, source).device["by_line"][0]
+    assert largest["file"].endswith("train.py") and largest["line"] == line_of(source, "# own")

@@ -229,6 +229,28 @@ TEST(Search, LeavesRoomOnTheHostForWhatCanGoNowhereElse) {
   EXPECT_LE(search.selection().host_bytes(), 21 * kActivation);
 }
 
+TEST(Search, DropsAFixThatOnlySavesTheLastBytes) {
+  Chain chain;
+  const Card card{.capability = 80, .fp32_tflops = 1, .memory_gb_per_s = 1500, .pcie_generation = 4};
+  const Id large = chain.visit(100 * kActivation);
+  const Survey survey{{chain.process, 0, card, 1, kGiB}};
+  const Extra nearly_as_large{50 * kActivation, chain.process.blocks[large].allocated,
+                              chain.process.blocks[large].freed};
+  const Candidates candidates{
+      {{.id = "offload_module", .target = "Large"}, {.resized = {{large, 0}}, .extra = {nearly_as_large}}},
+      {{.id = "offload_module", .target = "Trifle"},
+       {.extra = {{-8192, nearly_as_large.from, nearly_as_large.until}}}}};
+  MemoryModel model{survey};
+  std::vector<Choice> choices;
+  for (const Candidate& candidate : candidates)
+    choices.push_back({&candidate, {{&model, model.add(candidate.effect)}}});
+  Search search({{&model}, choices, survey.step_work()});
+  search.solve({50 * kActivation - 8192, std::nullopt});
+  ASSERT_THAT(search.selection().chosen(), testing::ElementsAre(0, 1));
+  search.drop_trifles();
+  EXPECT_THAT(search.selection().chosen(), testing::ElementsAre(0));
+}
+
 TEST(Recomputation, IsNotOfferedWhereAnInputIsOverwritten) {
   Chain chain;
   chain.process.operators.push_back({"aten::mm_", {"self", "mat2"}, 1});

@@ -18,6 +18,8 @@ _SCRIPT, _LIBRARY, _COMMUNICATION, _FIX = range(4)  # CodeKind in src/record/ori
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OOMLESS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
+# Other code without a file is a library's, such as the wrappers that beartype and attrs write.
+_TYPED_IN = ("<string>", "<stdin>", "<ipython-input", "<python-input")
 _COMMUNICATING = (
     "nn/parallel/distributed.py",
     "distributed/fsdp/",
@@ -32,7 +34,7 @@ def _kind(path: str) -> int:
     if path.startswith(_OOMLESS):
         return _LIBRARY if path[len(_OOMLESS) :].startswith(("agent", "hooks", "naming", "imports")) else _FIX
     standard = path.startswith(_STANDARD) and "-packages" not in path[len(_STANDARD) :]
-    generated = path.startswith(("<frozen", "<eval_with_key")) or "/torchinductor_" in path
+    generated = (path.startswith("<") and not path.startswith(_TYPED_IN)) or "/torchinductor_" in path
     return _LIBRARY if standard or generated else _SCRIPT
 
 

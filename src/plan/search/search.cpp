@@ -14,6 +14,7 @@ constexpr std::size_t kMostEffortToImprove = 40'000'000;
 constexpr double kPriceOfArithmetic = 0.3;
 constexpr double kArithmeticWorthSparing = 0.1, kDoubtPerArithmetic = 2, kErrorOfEstimates = 0.04;
 constexpr double kSlightArithmetic = 0.01, kNoArithmetic = 1e-4;
+constexpr Bytes kPeakPerTrifle = 1000;
 // Shares of the time.
 constexpr double kMostWaiting = 0.4, kMostTimeTraded = 0.025, kSlightTime = 0.01;
 
@@ -228,6 +229,16 @@ void Search::solve(const Limits& limits) {
   trade_arithmetic();
   if (selection().arithmetic() >= kNoArithmetic && selection().arithmetic() <= kSlightArithmetic)
     drop_slight_recomputation();
+}
+
+void Search::drop_trifles() {
+  const Bytes peak = selection().peak(), trifle = peak / kPeakPerTrifle;
+  for (const Greedy::Priced& priced : greedy_.chosen_families()) {
+    const std::vector<std::size_t> members = selection().chosen_of(priced.family);
+    if (priced.price < 0 || selection().saving(members) > trifle) continue;
+    selection().set(members, false);
+    if (selection().peak() > peak + trifle || !greedy_.is_within_host()) selection().set(members, true);
+  }
 }
 
 bool Search::tighten(Bytes allocated) {

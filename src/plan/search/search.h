@@ -15,6 +15,9 @@ class Search {
   // Mends a solution for a slightly lower budget, if that is possible.
   bool tighten(Bytes allocated);
 
+  // Drops the families that save next to nothing. A solution may need them for its last bytes, and a reader does not.
+  void drop_trifles();
+
   Selection& selection() { return greedy_.selection; }
 
  private:
