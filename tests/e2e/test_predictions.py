@@ -20,6 +20,7 @@ CASES = [
     ("replicas", "11GiB", {"gradients_in_buckets", "shard_optimizer"}),
     ("replicas_that_clear_gradients_late", "12GiB", {"gradients_in_buckets"}),
     ("one_huge_tensor", "6GiB", {"slice_call"}),
+    ("huge_tensors_beside_large_weights", "8GiB", {"slice_call"}),
     ("attention", "6GiB", {"attention_rows"}),
     ("compiled", "8GiB", {"recompute_compiled"}),
     ("compiled_weights", "6GiB", {"offload_module", "offload_optimizer"}),

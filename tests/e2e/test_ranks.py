@@ -120,6 +120,24 @@ def test_ranks_that_pass_over_other_steps_keep_their_plan(tmp_path, seed, backen
     assert fast.report["host"]["pinned"] == full.report["host"]["pinned"]
 
 
+@pytest.mark.parametrize("from_start", [True, False])
+def test_weights_are_offloaded_without_a_race_where_ddp_is_built_on_another_stream(tmp_path, from_start):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        torch.cuda.set_device(dist.get_rank())
+        layers = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(4))).cuda()
+        with torch.cuda.stream(torch.cuda.Stream()):  # as Lightning does
+            model = torch.nn.parallel.DistributedDataParallel(layers)
+        for _ in range(2):
+            model(torch.ones(8, 1024, device="cuda")).sum().backward()
+    """
+    plan = write_plan(tmp_path, [fix("offload_module", "Sequential", all_parameters=True, from_start=from_start)])
+    command = (*TORCHRUN, "--nproc-per-node=2", write_script(tmp_path, source))
+    outcome = reporting(tmp_path, "check", "--plan", plan, "--", *command)
+    assert outcome.report["timeline"]["races"] == [] and outcome.report["host"]["pinned"] >= 32 * MIB, outcome
+
+
 def test_a_step_that_meets_other_ranks_is_run_on_all(tmp_path):
     source = """
         import torch, torch.distributed as dist

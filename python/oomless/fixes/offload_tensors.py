@@ -50,7 +50,7 @@ class _OffloadTensors:
             is_wanted = is_large and self._is_called_by_target() and self._transfers.can_move(result)
         if is_wanted and not torch.cuda.is_current_stream_capturing():
             try:
-                self._transfers.evict(result).finish()
+                self._transfers.move_to_host(result)
                 self._events.acted(self._fix, self._fix.target)
             except HostFullError:
                 self._events.gave_way(self._fix, self._fix.target, "host_memory")

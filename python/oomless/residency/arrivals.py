@@ -63,7 +63,7 @@ class Arrivals:
             return
         with self._transfers.unseen(), contextlib.suppress(HostFullError):
             if self._weights.may_offload(tensor):
-                self._transfers.evict(tensor).finish()
+                self._transfers.move_to_host(tensor)
                 self._unclaimed.append(weakref.ref(tensor))
 
     @contextlib.contextmanager

@@ -203,8 +203,15 @@ class Transfers:
             storages.rebind(tensor, home)
             return copy
 
+    def move_to_host(self, tensor: Tensor) -> None:
+        """For good. The host waits, as the script may use the tensor on any stream: Lightning builds DDP on another."""
+        copy = self.evict(tensor)
+        copy.finish()
+        copy.done.synchronize()
+
     def restore(self, tensor: Tensor) -> None:
-        """Moves an offloaded tensor to the card for good."""
+        """Moves an offloaded tensor to the card for good. The host waits, for the same reason."""
         with self.unseen():
-            arrived = self.upload(self.host.on_host(tensor.untyped_storage()), tensor.device).result()
-            storages.rebind(tensor, arrived.untyped_storage())
+            copy = self.upload(self.host.on_host(tensor.untyped_storage()), tensor.device)
+            storages.rebind(tensor, copy.result().untyped_storage())
+            copy.done.synchronize()

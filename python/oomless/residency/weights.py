@@ -32,7 +32,7 @@ class OffloadedWeight(Watcher):
         self._tensor = weakref.ref(tensor, lambda _: by_tensor.pop(key, None))
         self._read_only, self._is_floating = read_only, tensor.is_floating_point()
         if not self._transfers.host.holds(tensor):
-            self._transfers.evict(tensor).finish()
+            self._transfers.move_to_host(tensor)
         self.home: UntypedStorage = tensor.untyped_storage()
         with self._transfers.unseen():
             self._place = Home(self._transfers.host, self.home, tensor)
@@ -166,6 +166,7 @@ class Weights:
         self.pending_evictions: dict[int, OffloadedWeight] = {}  # on the card only because a view of them is alive
         runtime.service(Targets).around_outermost_calls.append(self._retrying_evictions)
         runtime.on_close(hooks.inside_optimizer_steps(hooks.Order.PLAN, self._step).remove)
+        runtime.around(torch.nn.parallel.DistributedDataParallel, "__init__", _replicate)
 
     def _step(self, step: Call, /, *args: object, **kwargs: object) -> object:
         self.retry_evictions()
@@ -224,6 +225,13 @@ class Weights:
                 self.saving.adopt(nested.tensors_in(vars(function)))
             self.retry_evictions()
         return result
+
+
+def _replicate(construct: Call, /, *args: object, **kwargs: object) -> None:
+    """Lightning has DDP write rank 0's weights on a stream that it never waits for. Across the link that takes long."""
+    construct(*args, **kwargs)
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()
 
 
 def weights_in(module: Module, recurse: bool) -> Iterable[Tensor]:

@@ -73,7 +73,7 @@ class Stepping:
         result = place(parameter, value, *args)
         if result is not value and result.dim() > 0 and self._transfers.can_move(result):
             with contextlib.suppress(HostFullError):
-                self._transfers.evict(result).finish()
+                self._transfers.move_to_host(result)
         return result
 
     def _step(self, step: Callable[..., object], optimizer: Optimizer, /, *args: object, **kwargs: object) -> object:

@@ -111,7 +111,7 @@ def _compare(use: Callable[[Place, int], list[Tensor]], is_small: bool) -> Figur
 
         def offloaded(tensor: Tensor) -> Tensor:
             tensor = tensor.detach().clone()
-            transfers.evict(tensor).finish()
+            transfers.move_to_host(tensor)
             if not transfers.host.holds(tensor):
                 raise AssertionError("the tensor did not move to host memory")
             return tensor

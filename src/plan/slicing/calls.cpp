@@ -183,6 +183,32 @@ class Slicing {
     }
     if (!uses_.in_backward(call.begin)) effect.recomputed.push_back(std::move(recomputation));
     add_backward(flow, backward, gradients, shrink, effect);
+    if (count > 1) add_weight_gradients(call, backward, effect);
+  }
+
+  // Autograd adds up the slices' shares, so all are on the card from the first slice until the last, whatever other
+  // fixes do with them then.
+  void add_weight_gradients(const Call& call, const std::vector<Id>& backward, Effect& effect) const {
+    const Id first = process_.ops[backward.front()].event, last = process_.ops[backward.back()].event;
+    std::set<Id> trained;
+    for (Id id = call.first_op; id < call.end_op; ++id) {
+      for_each_input(process_.ops[id], [&](std::size_t, const Tensor& tensor) {
+        if (tensor.requires_grad && tensor.block != kNone && process_.blocks[tensor.block].role == trace::Role::weights)
+          trained.insert(tensor.block);
+      });
+    }
+    if (trained.empty()) return;
+    Bytes sums = 0, share = 0;  // and the one that is being added
+    for (const Id weight : trained) {
+      sums += process_.blocks[weight].size;
+      share = std::max(share, process_.blocks[weight].size);
+    }
+    effect.extra.push_back({sums + share, first, last});
+    for (Id id = backward.front(); id <= backward.back(); ++id) {
+      for (const Id block : uses_.made[id]) {
+        if (process_.blocks[block].role == trace::Role::gradients) effect.absent.push_back({block, first, last + 1});
+      }
+    }
   }
 
   template <typename Shrink>

@@ -110,6 +110,11 @@ def one_huge_tensor():
     train(Model(nn.Sequential(nn.Linear(16, 2**14), nn.GELU(), nn.Linear(2**14, 16))).cuda(), 2**18, 16)
 
 
+def huge_tensors_beside_large_weights():
+    wide = (nn.Linear(2**13, 2**13, bias=False) for _ in range(8))
+    train(Model(nn.Sequential(nn.Linear(16, 2**13), *wide, nn.Linear(2**13, 16))).cuda(), 2**19, 16)
+
+
 class Attention(nn.Linear):
     def forward(self, x):
         x = super().forward(x)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from comparing import fix, same, steps
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 WIDTH = 8
 SHARD = fix("shard_optimizer")
@@ -112,6 +113,15 @@ def case_an_optimizer_of_unknown_habits_is_not_sharded():
         return steps(model, optimizer, lambda _: loss_of(model)), optimizer.state_dict()["state"]
 
     assert "Averaging" in same(train, SHARD).gave_way["shard_optimizer"]
+
+
+def case_an_optimizer_that_is_sharded_already():
+    def train(root):
+        model = replicated(root)
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
+        return steps(model, optimizer, lambda _: loss_of(model))
+
+    assert "hold different parameters" in same(train, SHARD).gave_way["shard_optimizer"]
 
 
 def _under_fsdp(wrap, blocks="Root.blocks"):

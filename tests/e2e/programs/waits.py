@@ -58,6 +58,14 @@ def copy_as_rarer_scripts_need():
         service.upload(on_host, device, download.done).result().sum()
         download.finish()
 
+        # It moves for good, and the script goes on on another stream.
+        weight, other = torch.ones(1 << 18).cuda(), torch.cuda.Stream()
+        for move in (service.move_to_host, service.restore):
+            move(weight)
+            with torch.cuda.stream(other):
+                weight.add_(1)
+            other.synchronize()
+
 
 def is_wait(node):
     return isinstance(node, ast.Expr) and getattr(getattr(node.value, "func", None), "attr", "") in WAITS

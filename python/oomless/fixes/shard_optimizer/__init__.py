@@ -10,7 +10,8 @@ import collections
 import contextlib
 import os
 import weakref
-from typing import Callable, ContextManager, Iterator
+import zlib
+from typing import Callable, Container, ContextManager, Iterator
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from oomless.fixes.shard_optimizer.agreement import disagreement
-from oomless.fixes.shard_optimizer.peers import PeerLostError, Peers, Shard, State
+from oomless.fixes.shard_optimizer.peers import PeerLostError, Peers, Shard, State, from_all_ranks
 from oomless.residency.host_memory import HostFullError
 from oomless.residency.transfers import Transfers
 from oomless.runtime import stepping, storages
@@ -56,7 +57,7 @@ for _name in (
 class _Sharding:
     """Of one optimizer."""
 
-    def __init__(self, fix: _ShardOptimizer, device: torch.device) -> None:
+    def __init__(self, fix: _ShardOptimizer, device: torch.device, names: list[str]) -> None:
         self._fix, self._rank = fix, dist.get_rank()
         self._loads = [0] * dist.get_world_size()
         self._numbered: list[Tensor] = []  # the parameters that have an owner, in the same order on every rank
@@ -67,11 +68,14 @@ class _Sharding:
         self._shard = Shard(device)
         self._peers = fix.peers(device)
         self._number = self._peers.offer(self._shard)
+        with torch.cuda.device(device):
+            # Under ZeroRedundancyOptimizer each rank's optimizer has its own part already.
+            self.is_alike_on_all_ranks = len(set(from_all_ranks(f"{zlib.crc32(repr(names).encode()):08x}"))) == 1
 
-    def assign(self, parameters: list[Tensor], synchronised: Callable[[], set[int]]) -> list[Tensor]:
+    def assign(self, parameters: list[Tensor], synchronised: Callable[[], Container[int]]) -> list[Tensor]:
         """Returns those that have an owner. One outside DDP may differ by rank, so it has none."""
         new = [parameter for parameter in parameters if id(parameter) not in self._owners]
-        shared = synchronised() if new else set()
+        shared = synchronised() if new else ()
         for parameter in sorted(new, key=storages.size_of, reverse=True):
             self._owners[id(parameter)] = None
             weakref.finalize(parameter, self._owners.pop, id(parameter), None).atexit = False
@@ -150,9 +154,10 @@ class _ShardOptimizer:
             (self._unsynchronised.discard if is_reducing(wrapper) else self._unsynchronised.add)(wrapper)
         return call(wrapper, *args, **kwargs)
 
-    def _synchronised(self) -> set[int]:
+    def _synchronised(self) -> dict[int, str]:
+        """Names, by parameter."""
         return {
-            id(parameter)
+            id(parameter): name
             for wrapper in self._wrappers
             if wrapper.process_group.size() == dist.get_world_size()
             for name, parameter in wrapper.module.named_parameters()
@@ -178,16 +183,18 @@ class _ShardOptimizer:
         on_card = value.to(device)
         if on_card.dim() > 0 and self._transfers.can_move(on_card):
             with contextlib.suppress(HostFullError):
-                self._transfers.evict(on_card).finish()
+                self._transfers.move_to_host(on_card)
         return on_card
 
     def split(self, optimizer: Optimizer, parameters: list[Tensor], step: stepping.Step) -> None:
         sharding = self._shardings.get(optimizer)
         if sharding is None:
             everything = stepping.all_parameters(optimizer)
-            if not self._wrappers or dist.get_world_size() < 2 or self._synchronised().isdisjoint(map(id, everything)):
+            known = self._synchronised() if self._wrappers and dist.get_world_size() > 1 else {}
+            names = [known[id(parameter)] for parameter in everything if id(parameter) in known]
+            if not names:
                 return step(parameters)
-            sharding = self._shardings[optimizer] = _Sharding(self, everything[0].device)
+            sharding = self._shardings[optimizer] = _Sharding(self, everything[0].device, names)
         if not sharding.has_given_way:
             shared = sharding.assign(
                 [p for p in stepping.all_parameters(optimizer) if p.requires_grad], self._synchronised
@@ -204,6 +211,8 @@ class _ShardOptimizer:
     def _obstacle(self, optimizer: Optimizer, shared: list[Tensor]) -> str | None:
         if any(wrapper._join_config.enable for wrapper in self._wrappers):
             return "under join() the ranks may take different numbers of steps"
+        if not self._shardings[optimizer].is_alike_on_all_ranks:
+            return "the ranks' optimizers hold different parameters"
         if self._has_values:
             return disagreement(optimizer, shared)
         unsynchronised = {id(parameter) for wrapper in self._unsynchronised for parameter in wrapper.parameters()}

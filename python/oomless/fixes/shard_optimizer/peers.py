@@ -88,10 +88,10 @@ class Peers:
         self._shards: list[Shard] = []
         self._hang_ups = threading.Semaphore(0)
         self._key = os.urandom(32)
-        hosts = _from_all_ranks(socket.gethostname())
+        hosts = from_all_ranks(socket.gethostname())
         host = "127.0.0.1" if len(set(hosts)) == 1 else _address_facing_master()
         self._listener = connection.Listener((host, 0), backlog=len(hosts), authkey=self._key)
-        self._directory = _from_all_ranks((self._listener.address, self._key))
+        self._directory = from_all_ranks((self._listener.address, self._key))
         threading.Thread(target=self._accept, daemon=True).start()
         # Each rank holds a line to every other, and hangs up when its script ends.
         # In a check, one process stands for several ranks, which then share its entry.
@@ -141,7 +141,7 @@ class Peers:
             all(self._hang_ups.acquire(timeout=_PATIENCE_SECONDS) for _ in self._lines)
 
 
-def _from_all_ranks(value: Value) -> list[Value]:
+def from_all_ranks(value: Value) -> list[Value]:
     values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
