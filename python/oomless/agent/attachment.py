@@ -148,5 +148,7 @@ def _on_exit() -> None:
     _sum_up()
     if not hasattr(sys, "last_value"):
         native.note("finished")
+    # PyTorch would wait ten seconds for an autograd thread that src/record/late_threads.h has parked.
+    os.environ.setdefault("TORCH_AUTOGRAD_SHUTDOWN_WAIT_LIMIT", "1")
     native.exiting()
     kernels.remove()
