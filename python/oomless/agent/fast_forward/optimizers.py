@@ -46,7 +46,7 @@ def _has_script_hooks(optimizer: Optimizer) -> bool:
 def _held_state(optimizer: Optimizer) -> Mapping[torch.Tensor, dict[str, object]]:
     """What this rank has. Under `shard_optimizer`, asking `optimizer.state` would fetch the other ranks' parts."""
     state = optimizer.state
-    return dict(dict.items(state)) if isinstance(state, dict) else state
+    return dict(dict.items(state)) if hasattr(state, "complete") else state
 
 
 def _advance(optimizer: Optimizer, weights: list[torch.Tensor]) -> None:
