@@ -29,7 +29,7 @@ from oomless.runtime.runtime import Runtime  # noqa: E402
 
 Part = Callable[[], object]
 
-BLOCKS, BATCHES, STEPS, ROUNDS = 24, 2, 8, 4
+BLOCKS, BATCHES, STEPS, ROUNDS = 24, 2, 12, 10
 OPERATOR_SECONDS, VIEW_SECONDS = 10e-6, 2e-6  # as in src/timeline
 NUMBERS = itertools.count()
 # Narrow blocks, as the virtual GPU spends time on each byte that it copies. Biases stay on the card, as at full size.
@@ -42,8 +42,8 @@ def seconds_of(part: Part) -> float:
     return time.process_time() - start
 
 
-def copies_of(part: Part) -> int:
-    """A mock would keep the tensors on the card, and so spare later copies."""
+def batches_of(part: Part) -> list[int]:
+    """The copies in each. A mock would keep the tensors on the card, and so spare later copies."""
     counts, start = [], Transfers._start
 
     def counting(transfers: Transfers, on_card: list[torch.Tensor], *args: object, **kwargs: object) -> object:
@@ -52,7 +52,7 @@ def copies_of(part: Part) -> int:
 
     with mock.patch.object(Transfers, "_start", counting):
         part()
-    return sum(counts)
+    return counts
 
 
 class TimelineHost(TorchDispatchMode):  # type: ignore[misc]
@@ -109,16 +109,16 @@ def main() -> None:
         "recomputed, streamed": (True, {"recompute": {}, **trained}),
     }
     seconds: dict[tuple[str, int], list[float]] = collections.defaultdict(list)
-    copies = {}
+    batches = {}
     for _, (name, run) in itertools.product(range(ROUNDS), runs.items()):
         with training(*run) as parts:
             for _, (number, part) in itertools.product(range(STEPS), enumerate(parts)):
                 seconds[name, number].append(seconds_of(part))
-            copies[name] = list(map(copies_of, parts))
+            batches[name] = list(map(batches_of, parts))
     with training(True, {}) as (passes, *_), TimelineHost() as host:
         passes()
     speed = host.seconds / min(seconds["trained", 0])
-    columns = ("Without, ms", "With, ms", "Copies", "Added for each, µs", "On the timeline's host, µs")
+    columns = ("Without, ms", "With, ms", "Copies", "Batches", "Added for each, µs", "On the timeline's host, µs")
     table = Table("scheduler_time", "Streamed", *columns)
     for label, name, part in (
         ("Frozen weights, in two batches", "frozen", 0),
@@ -128,9 +128,10 @@ def main() -> None:
         ("The update of an average", "trained", 2),
     ):
         before, after = min(seconds[name, part]), min(seconds[f"{name}, streamed", part])
-        count = copies[f"{name}, streamed"][part]
-        each = 1e6 * (after - before) / count
-        table.add(label, round(1e3 * before), round(1e3 * after), count, round(each), round(each * speed))
+        counts = batches[f"{name}, streamed"][part]
+        each = 1e6 * (after - before) / sum(counts)
+        times = round(1e3 * before), round(1e3 * after)
+        table.add(label, *times, sum(counts), len(counts), round(each), round(each * speed))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ using trace::StreamCall;
 // The host's time for a view, for one tensor of a list, and for a record or a wait.
 constexpr double kViewSeconds = 2e-6, kListedTensorSeconds = 0.5e-6, kCallSeconds = 2e-6;
 // What a plan's Python spends around one copy; benchmarks/scheduler_time.py measures them.
-constexpr double kScheduledCopySeconds = 56e-6, kSteppedCopySeconds = 18e-6, kStagedCopySeconds = 73e-6;
+constexpr double kScheduledCopySeconds = 52e-6, kSteppedCopySeconds = 20e-6, kStagedCopySeconds = 87e-6;
 constexpr double kShortestKernelSeconds = 2e-6, kLinkLatencySeconds = 5e-6;
 constexpr double kHostBytesPerSecond = 30e9, kPinningBytesPerSecond = 3e9;
 // The driver stages pageable memory through a buffer, with one thread. What it downloads is mostly new memory, whose
@@ -256,12 +256,11 @@ class Simulation {
     return end;
   }
 
-  // Between passes, a copy that begins a batch is mostly its only one: a tensor staged for a loop, operator by
-  // operator.
+  // Between passes, a batch is a whole group of an optimizer's step, or mostly one tensor that a loop has staged.
   [[nodiscard]] double scheduling_seconds(const StreamCall& call) const {
     const bool is_in_call = call.op != kNone && process_.ops[call.op].call != kNone;
-    if (!is_in_batch_ && !is_in_call && phase_ != Phase::backward) return kStagedCopySeconds;
-    return phase_ == Phase::optimizer ? kSteppedCopySeconds : kScheduledCopySeconds;
+    if (is_in_call || phase_ == Phase::backward) return kScheduledCopySeconds;
+    return is_in_batch_ ? kSteppedCopySeconds : kStagedCopySeconds;
   }
 
   void copy(const StreamCall& call) {

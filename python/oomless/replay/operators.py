@@ -34,6 +34,7 @@ class Operator:
         self.overload = overload
         schema = getattr(overload, "_schema", None)
         self.call: Callable[..., object] = overload if schema is None else overload._op
+        self.is_aten = schema is not None and schema.name.startswith("aten::")
         if schema is None:  # a higher-order operator
             self.kind, self.name = Kind.UNDECLARED, ""
             return

@@ -19,7 +19,8 @@ from oomless.residency.clipping import Clipping
 from oomless.residency.home import Home
 from oomless.residency.host_memory import HostFullError
 from oomless.residency.idle_memory import IdleMemory
-from oomless.residency.schedule import BATCHES_IN_WINDOW, Schedule
+from oomless.residency.prefetcher import BATCHES_IN_WINDOW
+from oomless.residency.schedule import Schedule
 from oomless.residency.transfers import Copy, Transfers, current_stream
 from oomless.runtime import storages
 from oomless.runtime.runtime import Runtime
@@ -79,7 +80,7 @@ class _Gradient(Watcher):
     def __init__(self, gradients: Gradients, parameter: Tensor, on_host_full: Callable[[], None]) -> None:
         self._gradients, self._transfers, self._on_host_full = gradients, gradients.transfers, on_host_full
         self._parameter = weakref.ref(parameter)
-        self.size = storages.size_of(parameter)
+        self.size, self.card = storages.size_of(parameter), parameter.get_device()
         self._home: Home | None = None  # kept between steps, as pinning is slow
         self._upload: Copy | None = None
         self._forecast = gradients.clipping.forecast_for(parameter)
@@ -105,8 +106,9 @@ class _Gradient(Watcher):
         parameter = self._parameter()
         return 0 if parameter is None or storages.gradient_of(parameter) is None else self.size
 
-    def source(self) -> Home | None:
-        return self._home if self._upload is None and self._at_home() is not None else None
+    def source(self) -> Tensor | None:
+        is_away = self._upload is None and self._at_home() is not None
+        return self._home.on_host if self._home is not None and is_away else None
 
     def expect(self, upload: Copy) -> None:
         assert self._home is not None
@@ -122,12 +124,14 @@ class _Gradient(Watcher):
         self._upload = None
 
     def before_accumulation(self) -> None:
+        parameter = self._parameter()
         with self._transfers.unseen():
-            self._gradients.clipping.deferred.release(self._parameter())
-            gradient = self._at_home()
-            self._forecast.before_accumulation(is_first=gradient is None and self._tensor() is None)
+            self._gradients.clipping.deferred.release(parameter)
+            is_first = parameter is None or storages.gradient_of(parameter) is None
+            gradient = None if is_first else self._at_home()
+            self._forecast.before_accumulation(is_first or (gradient is None and self._tensor() is None))
             if self._home is not None and gradient is not None:
-                upload = self._upload or self._transfers.upload(self._home.on_host, self._home.device)
+                upload = self._upload or self._transfers.upload_all([self._home.on_host], self.card)
                 self._home.bind(gradient, upload.result())
             self.cancel_prefetch()
             self._gradients.schedule.ask(self)
@@ -143,6 +147,7 @@ class _Gradient(Watcher):
         if self._home is None or storages.holders(self._home.storage):  # the script has kept an earlier gradient
             try:
                 self._home = Home(host, host.allocate(self.size, gradient.device), gradient)
+                self.card = gradient.get_device()
             except HostFullError:
                 self._on_host_full()
                 return None
@@ -228,7 +233,7 @@ class Gradients:
             if gradient in self._downloads:
                 self._finish(gradient)
             while self._downloads and self._bytes + gradient.size > self.schedule.outbound:
-                self._finish(next(iter(self._downloads)))
+                self._finish_oldest_batch()
             self._left_behind.pop(gradient, None)
             download = gradient.download()
             if download is not None:
@@ -239,6 +244,14 @@ class Gradients:
         self._bytes -= gradient.size
         if not gradient.leave(self._downloads.pop(gradient)):
             self._left_behind[gradient] = None
+
+    def _finish_oldest_batch(self) -> None:
+        """Its copies end together, and the host is quicker at one job than at several by turns."""
+        done = next(iter(self._downloads.values())).copy().done
+        for gradient, download in list(self._downloads.items()):
+            if download.started is None or download.started.done is not done:
+                break
+            self._finish(gradient)
 
     def _finish_all(self) -> None:
         with self.transfers.unseen(), torch.no_grad():

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor, UntypedStorage
 
-from oomless.residency.host_memory import HostMemory
+from oomless.residency.host_memory import COPIED_AS_THEY_ARE, HostMemory
 from oomless.runtime import storages
-
-_COPIED_AS_THEY_ARE = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Home:
@@ -17,15 +14,12 @@ class Home:
     The caller keeps these methods from the script's modes and subclasses.
     """
 
-    __slots__ = ("_form", "device", "key", "on_host", "storage")
+    __slots__ = ("_form", "key", "on_host", "storage")
 
     def __init__(self, host: HostMemory, storage: UntypedStorage, like: Tensor) -> None:
-        self.storage, self.key, self.device = storage, storage._cdata, storage.device
-        self.on_host = host.on_host(storage)
-        self._form: storages.Geometry | None = None
-        if like.dtype in _COPIED_AS_THEY_ARE and like.is_contiguous() and not like.is_inference():
-            self._form = storages.geometry(like)
-            self.on_host = storages.view_of(self.on_host.untyped_storage(), self._form)
+        self.storage, self.key = storage, storage._cdata
+        self.on_host = host.on_host_like(storage, like)
+        self._form = storages.geometry(like) if self.on_host.dtype in COPIED_AS_THEY_ARE else None
 
     def bind(self, tensor: Tensor, arrived: Tensor) -> storages.Geometry:
         """To an upload of `on_host`. Returns the tensor's form."""

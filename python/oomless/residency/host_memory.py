@@ -17,6 +17,7 @@ from oomless.runtime import storages
 from oomless.runtime.runtime import Runtime
 
 _PORTABLE_AND_MAPPED = 0x01 | 0x02  # CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTALLOC_DEVICEMAP
+COPIED_AS_THEY_ARE = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class HostFullError(Exception):
@@ -32,6 +33,7 @@ class _Allocation(NamedTuple):
     address: int
     device: torch.device
     on_host: Tensor  # the same bytes as a CPU tensor, for the copy engines
+    views: dict[storages.Geometry, Tensor]  # of that, in the form that was last asked for
 
 
 class HostMemory:
@@ -57,7 +59,7 @@ class HostMemory:
         address = pointer.value or 0
         storage = torch._C._construct_storage_from_data_pointer(address, device, count)
         on_host = storages.bytes_of(torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), count))
-        self._allocations[storage._cdata] = _Allocation(storages.WeakStorage(storage), address, device, on_host)
+        self._allocations[storage._cdata] = _Allocation(storages.WeakStorage(storage), address, device, on_host, {})
         self._bytes += count
         return storage
 
@@ -69,6 +71,18 @@ class HostMemory:
 
     def on_host(self, storage: UntypedStorage) -> Tensor:
         return self._allocations[storage._cdata].on_host
+
+    def on_host_like(self, storage: UntypedStorage, like: Tensor) -> Tensor:
+        """In the form of a tensor that fills such a storage, if an upload can then take its place with no view in
+        between. Otherwise as bytes."""
+        allocation = self._allocations[storage._cdata]
+        if like.dtype not in COPIED_AS_THEY_ARE or not like.is_contiguous() or like.is_inference():
+            return allocation.on_host
+        form = storages.geometry(like)
+        if form not in allocation.views:
+            allocation.views.clear()
+            allocation.views[form] = storages.view_of(allocation.on_host.untyped_storage(), form)
+        return allocation.views[form]
 
     def sweep(self) -> None:
         """Frees the memory of tensors that are gone. Kernels may still be using it, so this waits for the card."""

@@ -11,13 +11,15 @@ import collections
 import contextlib
 import weakref
 from types import ModuleType
-from typing import Callable, ContextManager, Iterable, List, Mapping, Sequence
+from typing import Callable, ContextManager, Iterable, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from oomless import nested
 from oomless.replay import operators
+from oomless.residency.host_memory import HostMemory
+from oomless.residency.prefetcher import Prefetcher
 from oomless.residency.schedule import is_in_backward
 from oomless.residency.transfers import Copy, Transfers, current_stream
 from oomless.runtime import storages
@@ -27,28 +29,47 @@ from oomless.runtime.targets import Targets
 from oomless.runtime.writes import Writes
 
 _MOST_STAGED = 6  # a parameter with its gradient and its state
-_MOST_LEAVING = _MOST_COMING = 8  # with fewer, the link idles where sizes differ
+_MOST_LEAVING = 8  # with fewer, the link idles where sizes differ
+_LARGEST_WINDOW, _ROOM_PER_WINDOW = 512 << 20, 4
 
-_Order = List["weakref.ref[Tensor]"]
+
+class _Place:
+    """Host memory that a loop uses. It outlasts the tensor, as each step has new gradients in the same places."""
+
+    def __init__(self, host: HostMemory, storage: UntypedStorage) -> None:
+        self._storage = storages.WeakStorage(storage)
+        self.key, self.card, self.size = storage._cdata, storage.device.index, storage.nbytes()
+        self.on_host = host.on_host(storage)
+        self.upload: Copy | None = None
+        self.is_in_use = False  # it is staged, or on its way back
+        self.window = 0
+
+    def bytes_to_fetch(self) -> int:
+        return int(self.size)
+
+    def source(self) -> Tensor | None:
+        is_wanted = self.upload is None and not self.is_in_use and self.size <= self.window
+        return self.on_host if is_wanted and not self._storage.expired() else None
+
+    def expect(self, upload: Copy) -> None:
+        self.upload = upload
+
+    def cancel_prefetch(self) -> None:
+        self.upload = None
 
 
 class _Staged:
     """All of its methods are unseen."""
 
-    def __init__(self, tensor: Tensor, on_host: Tensor, upload: Copy) -> None:
-        self._tensor, self._on_host, self._upload = tensor, on_host, upload
-        self.home = tensor.untyped_storage()
-        self.size: int = self.home.nbytes()
+    def __init__(self, tensor: Tensor, place: _Place, arrived: Tensor) -> None:
+        self._tensor, self.place, self._arrived = tensor, place, arrived
+        self.home, self.on_card = tensor.untyped_storage(), arrived.untyped_storage()
         self.is_dirty = False
-
-    def bind(self) -> None:
-        self._arrived = self._upload.result()
-        self.on_card = self._arrived.untyped_storage()
-        self._at_home, self._form = storages.data_of(self._tensor), storages.geometry(self._tensor)
-        storages.rebind(self._tensor, self.on_card, self._form)
+        self._at_home, self._form = storages.data_of(tensor), storages.geometry(tensor)
+        storages.rebind(tensor, self.on_card, self._form)
 
     def is_bound(self) -> bool:
-        return storages.identity(self._tensor) == self.on_card._cdata and self.on_card.nbytes() == self.size
+        return storages.identity(self._tensor) == self.on_card._cdata and self.on_card.nbytes() == self.place.size
 
     def is_viewed(self) -> bool:
         return storages.holders(self.on_card) > self.is_bound() + 1
@@ -60,105 +81,95 @@ class _Staged:
             storages.set_data(self._tensor, self._at_home)
         else:
             storages.rebind(self._tensor, self.home)
-        return transfers.download_all([self._arrived], [self._on_host]) if self.is_dirty else None
+        return transfers.download_all([self._arrived], [self.place.on_host]) if self.is_dirty else None
 
 
 class _Loop(Observer):
-    def __init__(self, runtime: Runtime, expected: _Order) -> None:
+    def __init__(self, runtime: Runtime, expected: list[_Place]) -> None:
         """It prefetches in the order in which the last such loop used its tensors."""
         super().__init__()
-        self.used: _Order = []
-        self._expected = [reference for reference in expected if reference() is not None]
-        self._positions = {id(reference()): position for position, reference in enumerate(self._expected)}
-        self._coming: dict[int, _Staged] = {}  # by tensor
+        self.used: list[_Place] = []
         self._transfers, self._writes = runtime.service(Transfers), runtime.service(Writes)
         self._pause = runtime.service(Recording).thread
         self._card = torch.cuda.current_device()
         self._stream = current_stream(self._card)
         # The card has had room for that much before. The other half is left to the loop's own temporaries.
         self._room = (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) // 2
+        window = min(self._room // _ROOM_PER_WINDOW, _LARGEST_WINDOW) if expected else 0
+        self._room -= window
+        self._places = {place.key: place for place in expected}
+        for place in expected:
+            place.window, place.is_in_use = window, False
+        self._prefetcher = Prefetcher(self._transfers, list(map(weakref.ref, expected)), window)
         self.is_on = True
         self.staged: collections.OrderedDict[int, _Staged] = collections.OrderedDict()  # by copy, the latest used last
-        self._leaving: collections.OrderedDict[int, tuple[Copy, int]] = collections.OrderedDict()  # by home
+        self._leaving: collections.OrderedDict[int, tuple[Copy, _Place]] = collections.OrderedDict()  # by home
 
     def __torch_dispatch__(
         self,
         overload: torch._ops.OpOverload,
-        types: object,
+        types: Sequence[type[Tensor]],
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         operator, kwargs = operators.describe(overload), kwargs or {}
         if self._pause.pauses:  # the runtime's own work, such as a deferred write
-            self._cancel_those_in({storages.identity(one) for one in nested.tensors_in(args) if storages.is_dense(one)})
+            self._cancel_those_in(map(storages.identity, filter(storages.has_storage, nested.tensors_in(args))))
         elif self.is_on:
-            with self._transfers.unseen():
-                self._prepare(operator, args, kwargs)
+            self._prepare(operator, any(map(storages.wraps_others, types)), args, kwargs)
         return operator.call(*args, **kwargs)
 
-    def _prepare(self, operator: operators.Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    def _prepare(
+        self, operator: operators.Operator, has_wrappers: bool, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> None:
         tensors = nested.tensors_in((args, kwargs) if kwargs else args)
-        is_plain = getattr(operator.overload, "namespace", "") == "aten" and all(map(storages.is_dense, tensors))
+        is_plain = operator.is_aten and not has_wrappers and all(map(storages.has_storage, tensors))
         if not is_plain or current_stream(self._card) is not self._stream:
             return self.before_foreign_code(tensors)
         in_use = set(map(storages.identity, tensors))
-        for key in in_use & self.staged.keys():
-            self.staged.move_to_end(key)
-        if any(map(self._transfers.host.holds, tensors)):
-            for key in in_use & self._leaving.keys():
-                self._finish(key)
-            for tensor in filter(self._is_stageable, tensors if len(tensors) <= _MOST_STAGED else ()):
-                self._stage(tensor, in_use)
-            self._cancel_those_in(in_use)
-        if operator.writes:
+        for key in in_use:
+            if key in self.staged:
+                self.staged.move_to_end(key)
+        at_home = list(filter(self._transfers.host.holds, tensors))
+        if at_home:
+            with self._transfers.unseen():
+                for key in in_use & self._leaving.keys():
+                    self._finish(key)
+                for tensor in at_home if len(tensors) <= _MOST_STAGED else ():
+                    self._stage(tensor, in_use)
+                self._cancel_those_in(in_use)
+        if operator.writes and self.staged:
             for key in map(storages.identity, operator.written.tensors(args, kwargs)):
                 if key in self.staged:
                     self._dirty(self.staged[key])
 
     def _stage(self, tensor: Tensor, in_use: set[int]) -> None:
-        staged = self._coming.pop(id(tensor), None)
-        self._room += 0 if staged is None else staged.size
-        if not self._make_room(storages.size_of(tensor), in_use):
+        transfers = self._transfers
+        if not (transfers.host.holds(tensor) and tensor.get_device() == self._card and transfers.can_move(tensor)):
             return
-        if staged is None or staged.home._cdata != storages.identity(tensor):
-            staged = self._upload(tensor)
-        self._room -= staged.size
-        self.used.append(weakref.ref(tensor))
-        if id(tensor) in self._positions:
-            following = self._positions[id(tensor)] + 1
-            self._prefetch(self._expected[following : following + _MOST_COMING])
-        staged.bind()
+        place = self._places.get(storages.identity(tensor))
+        if place is None:
+            place = self._places[storages.identity(tensor)] = _Place(transfers.host, tensor.untyped_storage())
+        if not self._make_room(place.size, in_use):
+            return
+        upload, place.upload = place.upload or transfers.upload_all([place.on_host], place.card), None
+        self._room -= place.size
+        place.is_in_use = True
+        self.used.append(place)
+        self._prefetcher.advance(place)
+        staged = _Staged(tensor, place, upload.result())
         self.staged[staged.on_card._cdata] = staged
         in_use.add(staged.on_card._cdata)
 
-    def _upload(self, tensor: Tensor) -> _Staged:
-        on_host = self._transfers.host.on_host(tensor.untyped_storage())
-        return _Staged(tensor, on_host, self._transfers.upload_all([on_host], tensor.device))
-
-    def _prefetch(self, order: _Order) -> None:
-        tensors = {id(tensor): tensor for reference in order if (tensor := reference()) is not None}
-        self._cancel(self._coming.keys() - tensors.keys())
-        for key, tensor in tensors.items():
-            if key in self._coming or not self._is_stageable(tensor) or storages.identity(tensor) in self._leaving:
-                continue
-            if storages.size_of(tensor) <= self._room:
-                coming = self._coming[key] = self._upload(tensor)
-                self._room -= coming.size
-
-    def _cancel_those_in(self, used_on_host: set[int]) -> None:
-        self._cancel([key for key, coming in self._coming.items() if coming.home._cdata in used_on_host])
-
-    def _cancel(self, keys: Iterable[int]) -> None:
-        for key in keys:
-            self._room += self._coming.pop(key).size
-
-    def _is_stageable(self, tensor: Tensor) -> bool:
-        is_here = self._transfers.host.holds(tensor) and tensor.get_device() == self._card
-        return is_here and self._transfers.can_move(tensor)
+    def _cancel_those_in(self, used_on_host: Iterable[int]) -> None:
+        for key in used_on_host:
+            if key in self._places:
+                self._places[key].cancel_prefetch()
 
     def _dirty(self, staged: _Staged) -> None:
         if not staged.is_dirty:
-            self._writes.announce_storage(staged.home)
+            with self._transfers.unseen():
+                self._writes.announce_storage(staged.home)
             staged.is_dirty = True
 
     def _make_room(self, count: int, in_use: set[int]) -> bool:
@@ -175,20 +186,24 @@ class _Loop(Observer):
         staged = self.staged.pop(key)
         download = staged.leave(self._transfers)
         if download is None:
-            self._room += staged.size
+            self._release(staged.place)
         else:
-            self._leaving[staged.home._cdata] = download, staged.size
+            self._leaving[staged.place.key] = download, staged.place
 
     def _finish(self, key: int) -> None:
-        download, count = self._leaving.pop(key)
+        download, place = self._leaving.pop(key)
         download.finish()
-        self._room += count
+        self._release(place)
+
+    def _release(self, place: _Place) -> None:
+        self._room += place.size
+        place.is_in_use = False
 
     def before_foreign_code(self, tensors: Sequence[Tensor]) -> None:
         """What is viewed must stay, and that code may write it. Code that is given tensors may keep their addresses."""
         self.is_on = self.is_on and not tensors
         with self._transfers.unseen(), torch.cuda.stream(self._stream):
-            self._cancel(list(self._coming))
+            self._prefetcher.cancel()
             for key, staged in list(self.staged.items()):
                 if staged.is_viewed():
                     self._dirty(staged)
@@ -205,7 +220,7 @@ class Staging:
         self._runtime, self._recording = runtime, runtime.service(Recording)
         self._host = runtime.service(Transfers).host
         self._loop: _Loop | None = None
-        self._orders: dict[type, _Order] = {}
+        self._orders: dict[type, list[_Place]] = {}
         self._unfit: set[type] = set()  # classes whose loops are left alone
         runtime.service(Targets).around_outermost_calls.append(self._aside)
         for owner, name in ((torch.autograd, "backward"), (torch.autograd, "grad"), (torch.cuda.CUDAGraph, "replay")):

@@ -6,11 +6,11 @@ from __future__ import annotations
 import contextlib
 from typing import Callable, ContextManager, List
 
-import torch
 from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
 from oomless.residency.deferred import Deferred, Reader
+from oomless.residency.host_memory import COPIED_AS_THEY_ARE
 from oomless.residency.transfers import Copy, Transfers
 from oomless.runtime import stepping, storages
 from oomless.runtime.plan import Fix
@@ -27,23 +27,25 @@ class _Group(Watcher):
     def __init__(self, transfers: Transfers, writes: Writes, tensors: list[Tensor], gradients: set[int]) -> None:
         self._transfers, self._writes, self._tensors, self._gradients = transfers, writes, tensors, gradients
         self._homes = [tensor.untyped_storage() for tensor in tensors]
-        self._on_host = list(map(transfers.host.on_host, self._homes))
-        self._upload = transfers.upload_all(self._on_host, tensors[0].device)
+        self._on_host = list(map(transfers.host.on_host_like, self._homes, tensors))
+        self._upload = transfers.upload_all(self._on_host, tensors[0].get_device())
         self._on_card: list[Tensor] = []
         self._at_home: list[Tensor] = []  # as the tensors were; PyTorch's own optimizers change no tensor's form
         self._clean: set[int] = set()  # storages on the card
 
     def bind(self) -> None:
+        """Unseen."""
         self._on_card = self._upload.finish()
-        with torch._C.DisableTorchFunction():
-            self._at_home = list(map(storages.data_of, self._tensors))
+        self._at_home = list(map(storages.data_of, self._tensors))
         for tensor, home, arrived in zip(self._tensors, self._homes, self._on_card):
             self._writes.announce_storage(home)
-            on_card = arrived.untyped_storage()
-            storages.rebind(tensor, on_card)
+            if arrived.dtype in COPIED_AS_THEY_ARE:
+                storages.set_data(tensor, arrived)
+            else:
+                storages.rebind(tensor, arrived.untyped_storage())
             if id(tensor) in self._gradients:
-                self._clean.add(on_card._cdata)
-                self._writes.watch(on_card, self)
+                self._clean.add(storages.identity(arrived))
+                self._writes.watch_own(arrived.untyped_storage(), self)
 
     def before_write(self, storage: UntypedStorage) -> None:
         self._clean.discard(storage._cdata)
@@ -54,6 +56,9 @@ class _Group(Watcher):
         for tensor, at_home in zip(self._tensors, self._at_home):
             storages.set_data(tensor, at_home)
         self._at_home = []
+        for arrived in on_card:
+            if storages.identity(arrived) in self._clean:
+                self._writes.unwatch(arrived.untyped_storage(), self)
         written = [pair for pair in zip(on_card, self._on_host) if storages.identity(pair[0]) not in self._clean]
         return [self._transfers.download_all(*map(list, zip(*written)))] if written else []
 
@@ -92,8 +97,9 @@ class StreamedSteps:
             for group, following in zip(groups, [*groups[1:], []]):
                 arrivals, upcoming = upcoming, self._prefetch(optimizer, following, evict is not None)
                 try:
-                    for arrival in arrivals:
-                        arrival.bind()
+                    with self._transfers.unseen():
+                        for arrival in arrivals:
+                            arrival.bind()
                     step(group)
                 finally:
                     finish(downloads)

@@ -31,6 +31,11 @@ def _stream(stream_id: int, device_index: int, device_type: int) -> torch.cuda.S
     return torch.cuda.Stream(stream_id=stream_id, device_index=device_index, device_type=device_type)
 
 
+@functools.lru_cache(maxsize=None)
+def _device(card: int) -> torch.device:
+    return torch.device("cuda", card)
+
+
 def current_stream(card: int) -> torch.cuda.Stream:
     """The same object for the same stream."""
     return _stream(*_current_stream(card))
@@ -172,8 +177,9 @@ class Transfers:
         """Unseen."""
         return self._start(on_card, on_host, True, None)
 
-    def upload_all(self, on_host: list[Tensor], device: torch.device) -> Copy:
+    def upload_all(self, on_host: list[Tensor], card: int) -> Copy:
         """Unseen."""
+        device = _device(card)
         return self._start([_empty_like(one, device=device) for one in on_host], on_host, False, None)
 
     def pinned(self, count: int) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import weakref
 from typing import ContextManager, Iterable, Sequence
 
@@ -12,7 +13,8 @@ from torch.nn import Module
 
 from oomless import hooks, nested
 from oomless.residency.home import Home
-from oomless.residency.schedule import Schedule, prefetch
+from oomless.residency.prefetcher import prefetch
+from oomless.residency.schedule import Schedule
 from oomless.residency.transfers import Copy, Transfers
 from oomless.runtime import graphs, storages
 from oomless.runtime.runtime import Runtime
@@ -23,6 +25,7 @@ from oomless.runtime.writes import Watcher, Writes
 # A dispatch mode, such as a tape, would take longer over each move than the move itself.
 _below_modes = torch._C._DisableTorchDispatch
 _PLAIN = (torch.nn.Parameter, Tensor)
+_members_of = operator.attrgetter("_parameters", "_buffers", "_modules")
 
 
 class OffloadedWeight(Watcher):
@@ -37,6 +40,7 @@ class OffloadedWeight(Watcher):
         with self._transfers.unseen():
             self._place = Home(self._transfers.host, self.home, tensor)
         self.size: int = self.home.nbytes()
+        self.card = tensor.get_device()
         self.is_dirty = False
         self.users = 0
         self._upload: Copy | None = None
@@ -54,8 +58,9 @@ class OffloadedWeight(Watcher):
     def bytes_to_fetch(self) -> int:
         return self.size
 
-    def source(self) -> Home | None:
-        return self._place if self._on_card is None and self._upload is None and self._arrived is None else None
+    def source(self) -> Tensor | None:
+        is_away = self._on_card is None and self._upload is None and self._arrived is None
+        return self._place.on_host if is_away else None
 
     def expect(self, upload: Copy) -> None:
         self._upload = upload
@@ -236,19 +241,23 @@ def _replicate(construct: Call, /, *args: object, **kwargs: object) -> None:
 
 def weights_in(module: Module, recurse: bool) -> Iterable[Tensor]:
     """Each once. Module.parameters takes several times as long, and this runs in every call of a block."""
-    found: dict[int, Tensor] = {}
-    modules, seen = [module], {id(module)}
+    tensors: list[Tensor | None] = []
+    modules, seen = [module], {id(None)}
     while modules:
         part = modules.pop()
-        for tensors in (part._parameters, part._buffers):
-            for tensor in tensors.values() if tensors else ():
-                if type(tensor) in _PLAIN:
-                    found[id(tensor)] = tensor
-                elif tensor is not None and not torch.nn.parameter.is_lazy(tensor):
-                    found.update((id(one), one) for one in storages.parts_of(tensor))
-        if recurse and part._modules:
-            for child in reversed(list(part._modules.values())):
-                if child is not None and id(child) not in seen:
-                    seen.add(id(child))
-                    modules.append(child)
+        if id(part) not in seen:
+            seen.add(id(part))
+            parameters, buffers, children = _members_of(part)
+            if parameters:
+                tensors += parameters.values()
+            if buffers:
+                tensors += buffers.values()
+            if children and recurse:
+                modules += [*children.values()][::-1]
+    found: dict[int, Tensor] = {}
+    for tensor in tensors:
+        if type(tensor) in _PLAIN:
+            found[id(tensor)] = tensor
+        elif tensor is not None and not torch.nn.parameter.is_lazy(tensor):
+            found.update((id(one), one) for one in storages.parts_of(tensor))
     return found.values()

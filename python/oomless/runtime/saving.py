@@ -38,22 +38,45 @@ class ModifiedError(RuntimeError):
         )
 
 
-class Saved(weakref.ref, Watcher):
-    """One saved tensor. It is a weak reference to that, so that an assignment to the tensor's `.data` can find it."""
+class Held(weakref.ref):
+    """A saved tensor that stays where it is. It is a weak reference to that, so that an assignment to the tensor's
+    `.data` can find it."""
+
+    __slots__ = ("_next_node", "_version", "tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor if tensor.is_leaf else tensor.detach()  # an output would keep its own graph alive
+        self._version, self._next_node = storages.version_of(tensor), _next_node_number()
+
+    def follows(self, tensor: Tensor) -> bool:
+        """Autograd keeps an operator's input itself, but only the memory of its output."""
+        return tensor.grad_fn is None or tensor.grad_fn._sequence_nr() != self._next_node - 1
+
+    def hold(self) -> Held:
+        """Keeps the tensor where it is."""
+        if not self.tensor.is_leaf:
+            self.tensor = self.tensor.detach()
+        return self
+
+    def follow(self, tensor: Tensor) -> None:
+        self.tensor = tensor.detach()
+
+    def __call__(self) -> Tensor:
+        if storages.version_of(self.tensor) != self._version:
+            raise ModifiedError(self.tensor.shape)
+        return self.tensor
+
+
+class Saved(Held, Watcher):
+    """One that may be displaced."""
 
     _source: Kept | None = None
     _other: Kept | None = None
     _original: storages.WeakStorage | None = None
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor  # until `hold` or `displace`: an output would keep its own graph alive
+        self.tensor = tensor  # until `hold` or `displace`
         self._version, self._next_node = storages.version_of(tensor), _next_node_number()
-
-    def hold(self) -> Saved:
-        """Keeps the tensor where it is."""
-        if not self.tensor.is_leaf:
-            self.tensor = self.tensor.detach()
-        return self
 
     def displace(self, source: Kept, form: storages.Geometry | None = None) -> Saved:
         """Lets go of the memory. `source` will give a tensor, of that form, whose storage has the same bytes."""
@@ -79,10 +102,6 @@ class Saved(weakref.ref, Watcher):
 
     before_release_by_fsdp = before_write
 
-    def follows(self, tensor: Tensor) -> bool:
-        """Autograd keeps an operator's input itself, but only the memory of its output."""
-        return tensor.grad_fn is None or tensor.grad_fn._sequence_nr() != self._next_node - 1
-
     def follow(self, tensor: Tensor) -> None:
         self.tensor, self._source, self._other = tensor.detach(), None, None
 
@@ -102,7 +121,7 @@ class Saved(weakref.ref, Watcher):
 
 
 def _assign_data(assign: Callable[[Tensor, Tensor], None], tensor: Tensor, value: Tensor) -> None:
-    saves = [reference for reference in weakref.getweakrefs(tensor) if isinstance(reference, Saved)]
+    saves = [reference for reference in weakref.getweakrefs(tensor) if isinstance(reference, Held)]
     followers = [saved for saved in saves if saved.hold().follows(tensor)]
     assign(tensor, value)
     for saved in followers:
@@ -185,7 +204,7 @@ class Saving:
     def keep(self, tensor: Tensor, pair: saved_tensors_hooks | None) -> Kept:
         """Saves a tensor as autograd would under that pair of hooks."""
         if pair is None:
-            return Saved(tensor).hold()
+            return Held(tensor)
         return functools.partial(pair.unpack_hook, pair.pack_hook(tensor))
 
     @contextlib.contextmanager
@@ -200,7 +219,7 @@ class Saving:
                 if is_ours:
                     return cached[identity(tensor)].save(tensor)
                 tensor = tensor.detach()  # the weight itself is about to go back to the host
-            return (pack and pack(tensor)) or (Saved(tensor).hold() if outer is None else self.keep(tensor, outer))
+            return (pack and pack(tensor)) or (Held(tensor) if outer is None else self.keep(tensor, outer))
 
         pair = _Hooks(keep, drops or self.is_dropping(), is_ours)
         pair.__enter__()

@@ -170,7 +170,7 @@ def state_of(optimizer: Optimizer, parameters: list[Tensor]) -> Iterator[Tensor]
     for parameter in parameters:
         state = optimizer.state.get(parameter)
         for value in dict.values(state) if isinstance(state, dict) else ():
-            if isinstance(value, Tensor) and value.is_cuda and value.dim() > 0 and storages.is_dense(value):
+            if isinstance(value, Tensor) and value.is_cuda and value.dim() > 0 and storages.has_storage(value):
                 yield value
 
 

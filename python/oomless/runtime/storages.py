@@ -67,7 +67,7 @@ def geometry(tensor: Tensor) -> Geometry:
 
 def view_of(storage: UntypedStorage, place: Geometry) -> Tensor:
     dtype, shape, strides, offset = place
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+    return _new_empty(dtype, storage.device).set_(storage, offset, shape, strides)
 
 
 def view_beside(tensor: Tensor, place: Geometry) -> Tensor:
@@ -78,7 +78,7 @@ def view_beside(tensor: Tensor, place: Geometry) -> Tensor:
 
 
 def bytes_of(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return _new_empty(torch.uint8, storage.device).set_(storage)
 
 
 def size_of(tensor: Tensor) -> int:
@@ -115,6 +115,13 @@ def rebind(tensor: Tensor, storage: UntypedStorage, place: Geometry | None = Non
 def release_memory(alias: Tensor) -> None:
     """Leaves it its version counter and its place in autograd."""
     set_data(alias, _nothing(alias.dtype, alias.device))
+
+
+def _new_empty(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An alias is quicker to make than a tensor, but is never an inference tensor."""
+    if torch.is_inference_mode_enabled():
+        return torch.empty(0, dtype=dtype, device=device)
+    return data_of(_nothing(dtype, device))
 
 
 @functools.lru_cache(maxsize=None)

@@ -8,6 +8,7 @@ import difflib
 import enum
 import functools
 import gc
+import sys
 import threading
 import weakref
 from typing import Callable, ContextManager, Dict, NamedTuple, Tuple
@@ -107,6 +108,8 @@ class Targets:
     def _call(self, call: Call, module: Module, /, *args: object, **kwargs: object) -> object:
         if self._thread.is_in_compiled_code:
             return call(module, *args, **kwargs)
+        if self._depth.is_in_call and self._roots_checked and not self._fresh and id(module) in self._wrappings:
+            return self._through_wrappers(call, module, args, kwargs)  # it has its name and its fixes already
         return self._wrapped(call, module, args, kwargs)
 
     def _compile(self, compile_: Call, /, *args: object, **kwargs: object) -> object:
@@ -128,14 +131,14 @@ class Targets:
                 self._attach()
         if entry.parent is None and self._has_optimizer and not self._roots_checked and _trains(module):
             self._require_roots()
-        if self._depth.is_in_call or not self.around_outermost_calls:
+        if self._depth.is_in_call:
             return self._through_wrappers(call, module, args, kwargs)
         with contextlib.ExitStack() as stack:
             self._depth.is_in_call = True
             stack.callback(setattr, self._depth, "is_in_call", False)
             for context in self.around_outermost_calls:
                 stack.enter_context(context())
-            return self._through_wrappers(call, module, args, kwargs)
+            return _with_room_for_frames(self._through_wrappers, call, module, args, kwargs)
 
     def _through_wrappers(self, call: Call, module: Module, args: Args, kwargs: Kwargs) -> object:
         wrappings = self._wrappings.get(id(module))
@@ -144,8 +147,9 @@ class Targets:
         if not wrappings:
             return call(module, *args, **kwargs)
         call = functools.partial(call, module)
-        for wrapping in wrappings[:-1]:
-            call = functools.partial(_enter, wrapping.wrapper, module, call)
+        if len(wrappings) > 1:
+            for wrapping in wrappings[:-1]:
+                call = functools.partial(_enter, wrapping.wrapper, module, call)
         return wrappings[-1].wrapper(module, call, args, kwargs)
 
     def _around_compiled(self, module: Module) -> list[_Wrapping]:
@@ -217,6 +221,19 @@ class Targets:
 
 def _enter(wrapper: Wrapper, module: Module, call: Call, /, *args: object, **kwargs: object) -> object:
     return wrapper(module, call, args, kwargs)
+
+
+def _with_room_for_frames(call: Call, /, *args: object) -> object:
+    """Python maps and unmaps memory for each call that crosses the end of a 16 KiB chunk of frames, and wrappers make
+    a model's calls deep. A large frame gets a chunk of its own, with as much room left.
+
+    https://github.com/python/cpython/issues/142183
+    """
+    return call(*args)
+
+
+if sys.version_info >= (3, 11):
+    _with_room_for_frames.__code__ = _with_room_for_frames.__code__.replace(co_stacksize=2**14)
 
 
 def _trains(module: Module) -> bool:

@@ -1,6 +1,7 @@
 // Offers to keep a module's frozen weights in host memory between their uses; or all its weights; or their gradients
 // too.
 #include <algorithm>
+#include <bit>
 #include <charconv>
 #include <set>
 #include <utility>
@@ -20,6 +21,8 @@ using trace::Role;
 // Every module down to this depth is a target, and below it the parts of one that is large.
 constexpr int kShallowDepth = 2;
 constexpr Bytes kLargeShareOfBudget = 4, kLeastShareOfBudget = 200, kNegligibleShareOfBlock = 8;
+constexpr Bytes kBudgetPerStaying = 24;
+constexpr std::size_t kWeightsPerStaying = 20;
 constexpr double kSecondsPerFetch = 50e-6;  // on the host
 constexpr int kGroupsUnderWay = 3;
 
@@ -67,9 +70,8 @@ class Streaming {
   }
 
   // Weights that leave the card again before any call have no module. A fix that watches arrivals takes them all.
-  void offload_nameless_weights() {
+  void offload_nameless_weights(Bytes smallest) {
     const Id first_call = process_.calls.empty() ? survey_.last_event() : process_.calls.front().begin;
-    const Bytes smallest = integer_of("offload_module", "min_bytes");
     for (Id id = 0; from_start_ && id < process_.blocks.size() && process_.blocks[id].allocated < first_call; ++id) {
       const trace::Block& block = process_.blocks[id];
       const bool has_left = block.freed != kNone && block.freed < first_call;
@@ -323,37 +325,68 @@ double spread(std::string_view target) {
   return place;
 }
 
+Bytes bytes_of(const Survey& survey, const std::vector<Id>& blocks) {
+  Bytes bytes = 0;
+  for (const Id block : blocks) bytes += survey.blocks[block].bytes;
+  return bytes;
+}
+
+// A copy costs the host as much whatever its size, so a model that is larger than the card may keep its smallest
+// weights there, with their gradients. Returns the size from which the others move, or 0 if that spares too few.
+Bytes smallest_worth_copying(const Survey& survey, const Holding& holding) {
+  std::map<Bytes, std::pair<std::size_t, Bytes>> classes;  // how many and how much, by the power of two above them
+  for (const auto& [blocks, copies] : {std::pair(&holding.frozen, 1), std::pair(&holding.trained, 2)}) {
+    for (const Id block : *blocks) {
+      const Bytes bytes = survey.blocks[block].bytes;
+      auto& [count, held] = classes[static_cast<Bytes>(std::bit_ceil(static_cast<std::uint64_t>(bytes) + 1))];
+      ++count;
+      held += copies * bytes;
+    }
+  }
+  std::size_t spared = 0;
+  Bytes smallest = 0, room = survey.subject.budget / kBudgetPerStaying;
+  for (const auto& [bound, members] : classes) {
+    if ((room -= members.second) < 0) break;
+    spared += members.first;
+    smallest = bound;
+  }
+  const bool is_large = bytes_of(survey, holding.frozen) + bytes_of(survey, holding.trained) > survey.subject.budget;
+  return is_large && spared * kWeightsPerStaying >= holding.frozen.size() + holding.trained.size() ? smallest : 0;
+}
+
+// Of tensors from `smallest` up.
+void offer_holding(const Survey& survey, Streaming streaming, Holding holding, Bytes smallest, Candidates& candidates) {
+  for (std::vector<Id>* blocks : {&holding.frozen, &holding.trained, &holding.gradients})
+    std::erase_if(*blocks, [&](Id block) { return survey.blocks[block].bytes < smallest; });
+  const Bytes frozen = bytes_of(survey, holding.frozen), trained = bytes_of(survey, holding.trained);
+  const Bytes worth_it = survey.subject.budget / kLeastShareOfBudget;
+  const auto offer = [&](bool all_parameters, bool gradients) {
+    Candidate& candidate = candidates.emplace_back(Streaming(streaming).candidate());
+    if (all_parameters) candidate.fix.options["all_parameters"] = true;
+    if (gradients) candidate.fix.options["gradients"] = true;
+    if (smallest != integer_of("offload_module", "min_bytes")) candidate.fix.options["min_bytes"] = smallest;
+    for (const Id part : holding.deepest) candidate.claims.push_back("weights of " + survey.process.modules[part].name);
+  };
+  if (frozen + trained > survey.subject.budget / kLargeShareOfBudget) streaming.offload_nameless_weights(smallest);
+  for (const Id block : holding.frozen) streaming.offload_weight(block);
+  if (frozen > worth_it) offer(!holding.any_trained, false);
+  if (trained <= worth_it) return;
+  for (const Id block : holding.trained) streaming.offload_weight(block);
+  offer(true, false);
+  if (holding.gradients.empty() || survey.uses_ddp()) return;  // its buckets hold them
+  for (const Id block : holding.gradients) streaming.offload_gradient(block);
+  offer(true, true);
+}
+
 Candidates candidates_in(const Survey& survey) {
   const Passes passes(survey);
   const bool from_start = crowded_by_arrivals(survey);
-  const auto bytes_of = [&](const std::vector<Id>& blocks) {
-    Bytes bytes = 0;
-    for (const Id block : blocks) bytes += survey.blocks[block].bytes;
-    return bytes;
-  };
-  const auto is_worth_it = [&](const std::vector<Id>& blocks) {
-    return bytes_of(blocks) > survey.subject.budget / kLeastShareOfBudget;
-  };
   Candidates candidates;
   for (const auto& [module, holding] : holdings_of(survey)) {
-    const std::set<Id>& deepest = holding.deepest;
-    Streaming streaming(survey, passes, module, from_start);
-    const auto offer = [&](bool all_parameters, bool gradients) {
-      Candidate& candidate = candidates.emplace_back(Streaming(streaming).candidate());
-      if (all_parameters) candidate.fix.options["all_parameters"] = true;
-      if (gradients) candidate.fix.options["gradients"] = true;
-      for (const Id part : deepest) candidate.claims.push_back("weights of " + survey.process.modules[part].name);
-    };
-    if (bytes_of(holding.frozen) + bytes_of(holding.trained) > survey.subject.budget / kLargeShareOfBudget)
-      streaming.offload_nameless_weights();
-    for (const Id block : holding.frozen) streaming.offload_weight(block);
-    if (is_worth_it(holding.frozen)) offer(!holding.any_trained, false);
-    if (!is_worth_it(holding.trained)) continue;
-    for (const Id block : holding.trained) streaming.offload_weight(block);
-    offer(true, false);
-    if (holding.gradients.empty() || survey.uses_ddp()) continue;  // its buckets hold them
-    for (const Id block : holding.gradients) streaming.offload_gradient(block);
-    offer(true, true);
+    const Streaming streaming(survey, passes, module, from_start);
+    offer_holding(survey, streaming, holding, integer_of("offload_module", "min_bytes"), candidates);
+    if (const Bytes smallest = smallest_worth_copying(survey, holding); smallest > 0)
+      offer_holding(survey, streaming, holding, smallest, candidates);
   }
   std::ranges::stable_sort(candidates, {}, [](const Candidate& one) { return spread(one.fix.target); });
   return candidates;
