@@ -38,12 +38,21 @@ std::optional<Numbered> split(const std::string& target, int place) {
   return Numbered{target.substr(0, begin), target.substr(end), number};
 }
 
-// "{0..3}" or "{0,2,5}"
+// "{0..3}", "{0,2,5}" or "{0,{2..9}}"
 std::string braces_for(const std::set<int>& numbers) {
-  const int first = *numbers.begin(), last = *numbers.rbegin();
-  if (first == last) return std::to_string(first);
-  if (std::cmp_equal(last - first + 1, numbers.size())) return fmt::format("{{{}..{}}}", first, last);
-  return fmt::format("{{{}}}", fmt::join(numbers, ","));
+  constexpr int kShortestInnerRange = 4;
+  std::vector<std::string> items;
+  for (auto next = numbers.begin(); next != numbers.end();) {
+    const int first = *next;
+    int count = 0;
+    while (next != numbers.end() && *next == first + count) ++next, ++count;
+    if (count >= kShortestInnerRange || (count > 1 && std::cmp_equal(count, numbers.size()))) {
+      items.push_back(fmt::format("{{{}..{}}}", first, first + count - 1));
+    } else {
+      for (int number = first; number < first + count; ++number) items.push_back(std::to_string(number));
+    }
+  }
+  return items.size() == 1 ? items[0] : fmt::format("{{{}}}", fmt::join(items, ","));
 }
 
 using Group = std::vector<const Fix*>;

@@ -11,6 +11,7 @@ CASES = [
     ("saved_products", "8GiB", {"offload_activations"}),
     ("frozen_weights_that_move_late", "6GiB", {"offload_module"}),
     ("trained_weights", "6GiB", {"offload_module", "offload_optimizer"}),
+    ("weights_of_a_stateless_optimizer", "2GiB", {"offload_module"}),
     ("gradients_of_casts", "6GiB", {"offload_module", "offload_optimizer"}),
     ("optimizer_temporaries", "7.25GiB", {"group_optimizer"}),
     ("an_average", "5GiB", {"offload_tensors"}),
@@ -37,6 +38,16 @@ def test_every_fix_has_a_case():
 @pytest.mark.parametrize(("name", "memory", "fixes"), CASES, ids=[case[0] for case in CASES])
 def test_the_predicted_peak_is_the_virtual_runs(tmp_path, name, memory, fixes):
     assert_foreseen(tmp_path, PYTHON, name, memory, fixes)
+
+
+def test_slices_wait_on_the_host_where_a_call_has_no_room_beside_its_argument_and_result(tmp_path):
+    fixes = assert_foreseen(tmp_path, PYTHON, "huge_arguments", "5.5GiB", {"slice_call"})
+    assert any(one["options"].get("offload") for one in fixes if one["id"] == "slice_call")
+
+
+def test_the_smallest_weights_of_a_large_model_stay_on_the_card(tmp_path):
+    fixes = assert_foreseen(tmp_path, PYTHON, "many_small_weights", "2GiB", {"offload_module"}, error=0.1)
+    assert [one["options"].get("min_bytes") for one in fixes if one["id"] == "offload_module"] == [2**20]
 
 
 def test_what_compiled_graphs_save_is_foreseen_to_within_one_tensor(tmp_path):
@@ -90,3 +101,4 @@ def assert_foreseen(tmp_path, python, name, memory, fixes, error=0.03):
     assert fixes <= {one["id"] for one in plan["fixes"]} and len(plan["fixes"]) <= 15, outcome
     assert plan["predicted_peak_allocated"] == pytest.approx(outcome.device["peak_allocated"], rel=error), outcome
     assert outcome.report["timeline"]["races"] == []
+    return plan["fixes"]

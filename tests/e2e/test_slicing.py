@@ -27,8 +27,8 @@ def found(tmp_path_factory):
     assert "ModuleDict.radiance_field: dimension 1 of argument 1\n" in listed.stdout
     plan = json.loads((folder / "plan.json").read_text())
     plan["fixes"] = [fix for fix in plan["fixes"] if fix["id"] == "slice_call" and fix["options"]["type"] == "Case"]
-    for fix in plan["fixes"]:
-        fix["options"]["elements"] = 2**40
+    for number, fix in enumerate(plan["fixes"]):
+        fix["options"] |= {"elements": 2**40, "offload": number % 2 == 1}
     (folder / "plan.json").write_text(json.dumps(plan))
     return folder, {fix["target"].partition(".")[2]: fix["options"]["inputs"] for fix in plan["fixes"]}
 

@@ -136,6 +136,11 @@ TEST(JoinRanges, NamesTheSameModulesAsBefore) {
   }
 }
 
+TEST(JoinRanges, ShortensLongRunsWithinAList) {
+  EXPECT_THAT(joined({"N.0.a", "N.1.a", "N.4.a", "N.5.a", "N.6.a", "N.7.a", "N.9.a"}),
+              testing::ElementsAre("N.{0,1,{4..7},9}.a"));
+}
+
 TEST(JoinRanges, AddsSavingsAndKeepsDifferentOptionsApart) {
   const std::vector<Fix> fixes = join_ranges({{.id = "a", .target = "N.0", .saves = 1},
                                               {.id = "a", .target = "N.1", .saves = 2},

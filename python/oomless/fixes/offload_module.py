@@ -99,7 +99,9 @@ def install(runtime: Runtime, fix: Fix) -> None:
     if fix.flag("gradients"):
         schedule.outbound = schedule.window
     if fix.flag("all_parameters"):
-        runtime.service(stepping.Stepping).add_layer(stepping.Order.STREAM, runtime.service(StreamedSteps))
+        steps = runtime.service(StreamedSteps)
+        steps.group_bytes = max(steps.group_bytes, fix.integer("block_bytes") // fix.integer("groups_in_block"))
+        runtime.service(stepping.Stepping).add_layer(stepping.Order.STREAM, steps)
     if any(other.id == fix.id and other.flag("from_start") for other in runtime.fixes):
         arrivals = runtime.service(Arrivals)
         arrivals.min_bytes = min(arrivals.min_bytes or fix.integer("min_bytes"), fix.integer("min_bytes"))

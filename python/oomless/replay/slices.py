@@ -4,13 +4,16 @@ exist at a time, and neither the results nor the inputs' gradients are ever held
 from __future__ import annotations
 
 import contextlib
+import itertools
 from typing import Callable, ContextManager, Iterator, Optional, Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from oomless.replay.offloaded_slices import OffloadedSlices
 from oomless.replay.segment import Replay, Segment
+from oomless.runtime import storages
 from oomless.runtime.plan import Fix
 
 # For each tensor, the dimension that is cut; None if every slice takes, or gives, the same whole tensor.
@@ -36,7 +39,7 @@ class _Take(torch.autograd.Function):
     def backward(ctx: FunctionCtx, of_whole: Tensor | None, of_slice: Tensor | None) -> tuple[Tensor | None, ...]:
         if of_slice is not None:
             if of_whole is None:
-                of_whole = _empty_like(of_slice, ctx.shape).zero_()
+                of_whole = storages.empty_in_order_of(of_slice, ctx.shape).zero_()
             of_whole.narrow(*ctx.place).copy_(of_slice)
         return of_whole, None, None, None
 
@@ -57,20 +60,14 @@ class _Put(torch.autograd.Function):
         return of_whole, None if of_whole is None else of_whole.narrow(*ctx.place), None, None
 
 
-def _empty_like(piece: Tensor, shape: Sequence[int]) -> Tensor:
-    """With the piece's order of dimensions in memory, which a later `view` relies on."""
-    strides, step = [0] * len(shape), 1
-    for dim in sorted(range(len(shape)), key=lambda dim: (piece.stride(dim) or piece.numel(), -dim)):
-        strides[dim] = step
-        step *= max(shape[dim], 1)
-    return piece.new_empty_strided(shape, strides)
-
-
-def _piece(tensors: list[Tensor], index: int, dim: int, start: int, size: int) -> Tensor:
-    if not (torch.is_grad_enabled() and tensors[index].requires_grad):
-        return tensors[index].narrow(dim, start, size)
-    tensors[index], piece = _Take.apply(tensors[index], dim, start, size)
-    return piece
+def _pieces_of(whole: Tensor, dim: int, extent: int) -> Iterator[Tensor]:
+    for start in range(0, whole.shape[dim], extent):
+        count = min(extent, whole.shape[dim] - start)
+        if torch.is_grad_enabled() and whole.requires_grad:
+            whole, piece = _Take.apply(whole, dim, start, count)
+            yield piece
+        else:
+            yield whole.narrow(dim, start, count)
 
 
 @contextlib.contextmanager
@@ -87,8 +84,9 @@ def _without_cast_cache() -> Iterator[None]:
 class Slicer:
     """For one fix on one module."""
 
-    def __init__(self, replay: Replay, fix: Fix, name: str) -> None:
+    def __init__(self, replay: Replay, fix: Fix, name: str, offloads: bool = False) -> None:
         self.replay, self.fix, self.name = replay, fix, name
+        self._offloaded = OffloadedSlices(replay, fix, name) if offloads else None
 
     def size(self, length: int, largest: int) -> int:
         """Of even slices of at most `largest`."""
@@ -104,24 +102,36 @@ class Slicer:
         self, compute: Compute, inputs: Sequence[Tensor], cuts: Dims, joins: Dims, length: int, size: int
     ) -> list[Tensor]:
         """Joins the slices' results. A cut dimension's extent is a multiple of `length`."""
-        inputs = list(inputs)
-        results: list[Tensor] = []
-        for start in range(0, length, size):
-            count = min(size, length - start)
-            pieces = list(inputs)
-            for index, dim in enumerate(cuts):
-                if dim is not None:
-                    unit = inputs[index].shape[dim] // length
-                    pieces[index] = _piece(inputs, index, dim, start * unit, count * unit)
-            with _without_cast_cache(), self.recomputing(pieces):
-                outputs = compute(start, count, *pieces)
+        offloaded = self._offloaded if OffloadedSlices.is_possible() else None
+        pieces_of = _pieces_of if offloaded is None else offloaded.pieces_of
+        sources = [
+            itertools.repeat(whole) if dim is None else pieces_of(whole, dim, whole.shape[dim] // length * size)
+            for whole, dim in zip(inputs, cuts)
+        ]
+
+        def evaluate(start: int) -> Sequence[Tensor]:
+            pieces = [next(source) for source in sources]
+            cut = [(piece, whole) for piece, whole, dim in zip(pieces, inputs, cuts) if dim is not None]
+            saving = contextlib.nullcontext() if offloaded is None else offloaded.saving(cut)
+            with saving, _without_cast_cache(), self.recomputing(pieces):
+                outputs = compute(start, min(size, length - start), *pieces)
                 if len(outputs) != len(joins):
                     raise NotSliceable(f"it returned {len(outputs)} tensors, not {len(joins)}")
+            return outputs
+
+        starts = range(0, length, size)
+        slices: Iterator[Sequence[Tensor]] = map(evaluate, starts)
+        if offloaded is not None:
+            aside = [list(map(offloaded.put_aside, evaluate(start))) for start in starts]
+            slices = ([kept() for kept in aside.pop(0)] for _ in starts)
+        results: list[Tensor] = []
+        for start in starts:
+            outputs, count = next(slices), min(size, length - start)
             if start == 0:
                 results = [_room_for(piece, dim, count, length) for piece, dim in zip(outputs, joins)]
             _put(results, outputs, joins, start, count, length)
             del outputs
-        self.replay.events.acted(self.fix, self.name, slices=-(-length // size))
+        self.replay.events.acted(self.fix, self.name, slices=len(starts))
         return results
 
 
@@ -130,7 +140,7 @@ def _room_for(piece: Tensor, dim: int | None, size: int, length: int) -> Tensor:
         return piece
     if dim >= piece.dim() or piece.shape[dim] % size:
         raise NotSliceable(f"a slice of {size} gave a result of shape {list(piece.shape)}")
-    return _empty_like(piece, _resized(piece, dim, piece.shape[dim] // size * length))
+    return storages.empty_in_order_of(piece, _resized(piece, dim, piece.shape[dim] // size * length))
 
 
 def _put(results: list[Tensor], pieces: Sequence[Tensor], joins: Dims, start: int, size: int, length: int) -> None:

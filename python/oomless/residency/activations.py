@@ -19,7 +19,7 @@ from oomless.residency.transfers import Copy, Transfers
 from oomless.runtime import storages
 from oomless.runtime.plan import Fix
 from oomless.runtime.runtime import Runtime
-from oomless.runtime.saving import Saved
+from oomless.runtime.saving import Kept, Saved
 from oomless.runtime.writes import Watcher, Writes
 
 
@@ -110,6 +110,17 @@ class Activations:
         self._writes.watch(storage, offloaded)
         saved.watch(self._writes, storage)
         return saved
+
+    def park(self, tensor: Tensor, fix: Fix) -> Kept:
+        """Takes the tensor off the card at once, if it can. Each call of the result uploads it as it is now."""
+        with self.transfers.unseen():
+            is_movable = self._is_activation(tensor) and tensor.numel() > 0
+            lease = self._lease(tensor.untyped_storage(), fix) if is_movable else None
+            if lease is None:
+                return lambda: tensor
+            download, form = lease.download(tensor.untyped_storage()), storages.geometry(tensor)
+            download.finish()
+        return lambda: storages.view_beside(lease.upload(download).result(), form)
 
     def _lease(self, storage: UntypedStorage, fix: Fix) -> Lease | None:
         if torch.cuda.is_current_stream_capturing():  # the graph would write there long after the lease has ended

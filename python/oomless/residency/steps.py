@@ -13,7 +13,6 @@ from oomless.residency.deferred import Deferred, Reader
 from oomless.residency.host_memory import COPIED_AS_THEY_ARE
 from oomless.residency.transfers import Copy, Transfers
 from oomless.runtime import stepping, storages
-from oomless.runtime.plan import Fix
 from oomless.runtime.runtime import Runtime
 from oomless.runtime.writes import Watcher, Writes
 
@@ -67,7 +66,7 @@ class StreamedSteps:
     def __init__(self, runtime: Runtime) -> None:
         self._transfers, self._writes = runtime.service(Transfers), runtime.service(Writes)
         self._deferred = runtime.service(Deferred)
-        self._group_bytes = Fix.of("group_optimizer").integer("group_bytes")
+        self.group_bytes = 1  # of the parameters that `split` steps at once
 
     def _is_offloaded(self, tensor: Tensor) -> bool:
         """One that shares its storage is stepped where it is."""
@@ -113,7 +112,7 @@ class StreamedSteps:
     def split(self, optimizer: Optimizer, parameters: list[Tensor], step: stepping.Step) -> None:
         """As a layer of its own, for a plan that offloads trained weights and has no fix for the optimizer."""
         if any(map(self._is_offloaded, parameters)):
-            self.run(optimizer, stepping.in_groups(optimizer, parameters, self._group_bytes), step)
+            self.run(optimizer, stepping.in_groups(optimizer, parameters, self.group_bytes), step)
         else:
             step(parameters)
 

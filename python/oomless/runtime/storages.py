@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Callable, Tuple
+from typing import Callable, Sequence, Tuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -75,6 +75,15 @@ def view_beside(tensor: Tensor, place: Geometry) -> Tensor:
     if tensor.dtype is place[0]:
         return tensor.as_strided(place[1], place[2], place[3])
     return view_of(tensor.untyped_storage(), place)
+
+
+def empty_in_order_of(piece: Tensor, shape: Sequence[int]) -> Tensor:
+    """With the piece's order of dimensions in memory, which a later `view` relies on."""
+    strides, step = [0] * len(shape), 1
+    for dim in sorted(range(len(shape)), key=lambda dim: (piece.stride(dim) or piece.numel(), -dim)):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return piece.new_empty_strided(shape, strides)
 
 
 def bytes_of(storage: UntypedStorage) -> Tensor:

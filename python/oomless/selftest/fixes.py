@@ -43,6 +43,8 @@ _STREAMED = _Entry(
 )
 _AUTOCAST = _Entry("autocast_cache_off")
 _SLICES: dict[str, Option] = {"ranks": {"0": 3}, "inputs": {"0": 0}, "outputs": {"0": 0}, "elements": 1 << 30}
+_SLICED = _Entry("slice_call", "Root.written.mlp", {**_SLICES, "min_slices": 3}, is_rounding=True)
+_OFFLOADED_SLICES = _SLICED._replace(options={**_SLICES, "min_slices": 3, "offload": True})
 
 
 @contextlib.contextmanager
@@ -147,7 +149,8 @@ ON_ONE_CARD = [
     Case("delays", _delays_expose_a_race),
     *map(_case, _TOGETHER),
     _case(_Entry("group_optimizer", options={"group_bytes": 1})),
-    _case(_Entry("slice_call", "Root.written.mlp", {**_SLICES, "min_slices": 3}, is_rounding=True)),
+    _case(_SLICED),
+    Case("fix/offloaded_slices", functools.partial(_compare, (_OFFLOADED_SLICES,)), (_OFFLOADED_SLICES.id,)),
     _case(_Entry("attention_rows", "Root.written", {"from_bytes": 0, "min_slices": 3}, is_rounding=True)),
     _case(_Entry("offload_tensors", "training.py", {**_EVERY_SIZE, "code": "average = "})),
     Case("fix/everything_streamed", functools.partial(_compare, (_STREAMED, _OPTIMIZER)), (_STREAMED.id,)),

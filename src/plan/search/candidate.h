@@ -40,6 +40,7 @@ struct Recomputation {
   std::vector<Id> inputs;     // blocks that are kept instead
   std::vector<Id> call_ends;  // operators inside the span at which one call ends and the next begins
   std::vector<Id> weights;    // that backward would not read otherwise, as under autocast
+  std::vector<Id> parked;     // inputs that the fix keeps by its own means
 };
 
 // What the span saves for backward waits on the host.

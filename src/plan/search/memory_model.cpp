@@ -307,6 +307,7 @@ void MemoryModel::place(Id block, Hold hold, Id keeper) const {
       if (provider == kNone && bytes >= region.offload->smallest) provider = *next;
       continue;
     }
+    if (std::ranges::find(region.recomputation->parked, block) != region.recomputation->parked.end()) return;
     hold.needed = region.repeated_at;
     provider = region.contains(maker) ? *next : kNone;
     if (provider == kNone) continue;

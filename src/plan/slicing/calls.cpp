@@ -12,6 +12,8 @@ using trace::Tensor;
 
 // A call that holds less than this part of the budget is left to the exact fixes.
 constexpr int kWorthSlicing = 16;
+// Slices may wait on the host where a call's arguments and results take this part of the budget.
+constexpr int kWorthOffloading = 4;
 // The parts of the budget that one slice may be offered.
 constexpr int kShares[] = {2, 4, 8, 16, 48};
 constexpr std::size_t kMostCutsTried = 48;
@@ -113,10 +115,12 @@ class Slicing {
       const std::int64_t count = std::max<std::int64_t>(2, largest * share / std::max<Bytes>(subject_.budget, 1) + 1);
       sizes.insert((flow.length + count - 1) / count);
     }
+    if (cut_bytes(*call) + result_bytes(*call) >= subject_.budget / kWorthOffloading)
+      candidates.push_back(offloading(cut_elements(*call) / flow.length * *sizes.begin()));
     for (const std::int64_t size : sizes) {
       const std::int64_t elements = cut_elements(*call) / flow.length * size;
       Candidate candidate{.fix = fix(elements), .alternatives = "slice_call " + process_.modules[call->module].name};
-      for (const auto& [each, its_flow] : flows_) add_effect(*each, its_flow, elements, candidate.effect);
+      for (const auto& [each, its_flow] : flows_) add_effect(*each, its_flow, elements, false, candidate.effect);
       candidates.push_back(std::move(candidate));
     }
   }
@@ -128,6 +132,39 @@ class Slicing {
       if (cuts_.contains(name)) elements += process_.layouts[tensor->layout].elements();
     }
     return std::max<std::int64_t>(elements, 1);
+  }
+
+  [[nodiscard]] Bytes cut_bytes(const Call& call) const {
+    Bytes bytes = 0;
+    for (const auto& [name, tensor] : arguments_of(call)) {
+      if (cuts_.contains(name)) bytes += process_.layouts[tensor->layout].bytes();
+    }
+    return bytes;
+  }
+
+  [[nodiscard]] Bytes result_bytes(const Call& call) const {
+    Bytes bytes = 0;
+    for (const Tensor& tensor : call.outputs) bytes += process_.layouts[tensor.layout].bytes();
+    return bytes;
+  }
+
+  // Arguments wait on the host until backward; results and gradients only until they are joined.
+  [[nodiscard]] Candidate offloading(std::int64_t elements) const {
+    const Call& largest = *flows_[0].first;
+    Candidate candidate{.fix = fix(elements), .alternatives = "slice_call " + process_.modules[largest.module].name};
+    candidate.fix.options["offload"] = true;
+    Effect& effect = candidate.effect;
+    std::map<Id, Bytes> waiting;  // by step
+    for (const auto& [call, flow] : flows_) {
+      add_effect(*call, flow, elements, true, effect);
+      const std::vector<Id> backward = uses_.backward_of({call->first_op, call->end_op});
+      const Bytes moved = result_bytes(*call) + (backward.empty() ? 0 : 2 * cut_bytes(*call));
+      effect.seconds += 2 * transfer_seconds(moved, subject_.card);
+      if (!backward.empty()) waiting[process_.events[call->begin].step] += cut_bytes(*call);
+    }
+    for (const auto& [step, bytes] : waiting) effect.host_bytes = std::max(effect.host_bytes, bytes);
+    effect.host_bytes += std::max(cut_bytes(largest), result_bytes(largest));
+    return candidate;
   }
 
   [[nodiscard]] Fix fix(std::int64_t elements) const {
@@ -147,7 +184,7 @@ class Slicing {
     return fix;
   }
 
-  void add_effect(const Call& call, const Flow& flow, std::int64_t elements, Effect& effect) const {
+  void add_effect(const Call& call, const Flow& flow, std::int64_t elements, bool offloads, Effect& effect) const {
     // As python/oomless/replay/slices.py counts them.
     const std::int64_t most = std::max<std::int64_t>(1, elements * flow.length / cut_elements(call));
     const std::int64_t count = (flow.length + most - 1) / most, size = (flow.length + count - 1) / count;
@@ -166,23 +203,29 @@ class Slicing {
           shrink(block);
         } else {
           results += process_.blocks[block].size;
-          // The whole result exists from the first slice on.
-          effect.extra.push_back({process_.blocks[block].size, call.begin, process_.blocks[block].allocated - 1});
+          // The whole result exists from the first slice on, or only after the last.
+          if (!offloads)
+            effect.extra.push_back({process_.blocks[block].size, call.begin, process_.blocks[block].allocated - 1});
           effect.extra.push_back({process_.blocks[block].size / count, process_.blocks[block].allocated, call.end});
         }
       }
     }
     effect.seconds += 2 * static_cast<double>(results) / (subject_.card.memory_gb_per_s * 1e9);
+    const Bytes piece = offloads ? cut_bytes(call) / flow.length * size : 0;  // a copy, and later an upload
+    effect.extra.push_back({piece, call.begin, call.end});
     if (backward.empty()) return;
 
     Recomputation recomputation{{call.first_op, call.end_op}, {}};
-    Bytes gradients = 0;  // of the cut arguments: whole from the first slice on
+    Bytes gradients = 0;  // of the cut arguments: whole from the first slice on, or only after the last
     for (const auto& [name, tensor] : arguments_of(call)) {
-      if (tensor->block != kNone) recomputation.inputs.push_back(tensor->block);
+      if (tensor->block != kNone)
+        (offloads && cuts_.contains(name) ? recomputation.parked : recomputation.inputs).push_back(tensor->block);
       if (tensor->requires_grad && cuts_.contains(name)) gradients += process_.layouts[tensor->layout].bytes();
     }
     if (!uses_.in_backward(call.begin)) effect.recomputed.push_back(std::move(recomputation));
-    add_backward(flow, backward, gradients, shrink, effect);
+    add_backward(flow, backward, shrink, effect);
+    effect.extra.push_back(
+        {offloads ? piece : gradients, process_.ops[backward.front()].event, process_.ops[backward.back()].event});
     if (count > 1) add_weight_gradients(call, backward, effect);
   }
 
@@ -212,8 +255,7 @@ class Slicing {
   }
 
   template <typename Shrink>
-  void add_backward(const Flow& flow, const std::vector<Id>& backward, Bytes gradients, const Shrink& shrink,
-                    Effect& effect) const {
+  void add_backward(const Flow& flow, const std::vector<Id>& backward, const Shrink& shrink, Effect& effect) const {
     const Id first = process_.ops[backward.front()].event, last = process_.ops[backward.back()].event;
     const Id after = backward.back() + 2 < process_.ops.size() ? process_.ops[backward.back() + 2].event : last;
     std::set<Id> arriving;  // the results' gradients, which stay until the last slice is done
@@ -238,7 +280,6 @@ class Slicing {
         if (made.freed > after) effect.extra.push_back({made.size, last + 1, std::min<Id>(made.freed, last_event())});
       }
     }
-    effect.extra.push_back({gradients, first, last});
   }
 
   [[nodiscard]] Id last_event() const { return static_cast<Id>(process_.events.size() - 1); }

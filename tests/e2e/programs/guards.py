@@ -241,6 +241,61 @@ def case_the_hook_of_a_sliced_module_sees_the_whole():
     assert same(train, SLICE, tolerance=1e-5).acted == {"slice_call"}
 
 
+def with_offloaded_slices(use):
+    def train(root):
+        model = root(first=nn.Linear(WIDTH, WIDTH), field=Block()).cuda()
+
+        def loss_of(_):
+            hidden = model.first(batch())
+            return use(hidden, model.field(hidden))
+
+        return steps(model, torch.optim.SGD(model.parameters(), 0.1), loss_of)
+
+    return same(train, (*SLICE[:2], {**SLICE[2], "elements": 4 * WIDTH, "offload": True}), tolerance=1e-5)
+
+
+def case_offloaded_slices_under_a_gradient_penalty():
+    def penalty(hidden, result):
+        (gradient,) = torch.autograd.grad(result.square().mean(), hidden, create_graph=True)
+        return result.mean() + gradient.square().sum()
+
+    assert with_offloaded_slices(penalty).acted == {"slice_call"}
+
+
+def case_offloaded_slices_in_two_backward_passes():
+    def twice(_, result):
+        result[:2].sum().backward(retain_graph=True)
+        return result.square().mean()
+
+    assert with_offloaded_slices(twice).acted == {"slice_call"}
+
+
+def case_offloaded_slices_stop_at_a_write_that_only_the_original_would_see():
+    def overwrite(hidden, result):
+        hidden.data.mul_(0.5)
+        return result.square().mean()
+
+    try:
+        with_offloaded_slices(overwrite)
+    except PlanError as error:
+        message = str(error)
+    assert "slice_call" in message and "written through `.data`" in message
+
+
+def case_no_depth_of_calls_makes_python_map_memory_for_each():
+    def at_depth(depth, call):
+        return at_depth(depth - 1, call) if depth else call()
+
+    with Runtime([Fix.of("offload_module", "Deep", {"min_bytes": 1})]), torch.no_grad():
+        model = type("Deep", (nn.Sequential,), {})(*(nn.Identity() for _ in range(500))).cuda()
+        x, faults = model(batch()), []
+        for depth in range(200):  # so the end of a chunk of frames falls on every frame of a module's call
+            before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+            at_depth(depth, lambda: model(x))
+            faults.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
+    assert sorted(faults)[-3] < 250, faults
+
+
 def case_a_module_that_counts_its_calls_is_not_sliced():
     class Counting(Block):
         calls = 0

@@ -115,6 +115,34 @@ def huge_tensors_beside_large_weights():
     train(Model(nn.Sequential(nn.Linear(16, 2**13), *wide, nn.Linear(2**13, 16))).cuda(), 2**19, 16)
 
 
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class Unsliceable(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x - x.mean(0))
+
+
+def huge_arguments():
+    """Of 2 GiB, as are the block's result and their gradients."""
+    block = Residual(nn.LayerNorm(512), nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 512))
+    train(Unsliceable(nn.Linear(4, 512), block, nn.Linear(512, 4)).cuda(), 2**20, 4)
+
+
+def weights_of_a_stateless_optimizer():
+    widths = (256, 256, 256, 2048, 2048, 2048, 2048, 256)
+    model = Model(*(nn.Sequential(*map(nn.Linear, widths, widths[1:])) for _ in range(64)))
+    train(model.cuda(), 64, 256, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+
+
+def many_small_weights():
+    widths = [*[1024] * 28, 128] * 25
+    model = Model(*map(nn.Linear, widths, widths[1:])).cuda()
+    train(model, 64, 1024, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+
+
 class Attention(nn.Linear):
     def forward(self, x):
         x = super().forward(x)

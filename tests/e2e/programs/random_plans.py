@@ -278,6 +278,9 @@ def draw_case(seed):
         "autocast": not may_round and draw.random() < 0.3,
         "habits": {habit: draw.randrange(STEPS) for habit in draw.sample(HABITS, 3)},
     }
+    if seed % 2 and "write input before backward" not in script["habits"]:  # that would stop the run
+        for _, _, options in (fix for fix in fixes if fix[0] == "slice_call"):
+            options["offload"] = True
     return script, fixes, may_round
 
 

@@ -2,11 +2,13 @@
 
 import ctypes
 import warnings
+from unittest import mock
 
 import cases
 import numpy as np
 import torch
 from comparing import fix, same
+from oomless.residency.transfers import Transfers
 from torch import nn
 from transformers.optimization import Adafactor
 
@@ -56,6 +58,25 @@ def doing(update):
 
 def case_adafactor():
     compare(lambda parameters: Adafactor(parameters, beta1=0.9))
+
+
+def case_new_gradients_are_prefetched_with_the_weights_and_the_state():
+    batches, upload_all = [], Transfers.upload_all
+
+    def counting(transfers, sources, card):
+        batches.append(len(sources))
+        return upload_all(transfers, sources, card)
+
+    class Counted(doing(lambda parameter, state, _: parameter.sub_(state["sum"], alpha=0.1))):
+        def step(self, closure):
+            loss = closure()
+            batches.clear()
+            with mock.patch.object(Transfers, "upload_all", counting):
+                super().step(lambda: None)
+            return loss
+
+    compare(Counted)
+    assert batches == [1, 3 * 12 - 1], batches
 
 
 def case_lbfgs():

@@ -32,7 +32,7 @@ class _SliceCall:
     def __init__(self, runtime: Runtime, fix: Fix, name: str) -> None:
         self._fix, self._name, self._events, self._has_values = fix, name, runtime.events, runtime.has_values
         self._replay = runtime.service(Replay)
-        self._slicer = Slicer(self._replay, fix, name)
+        self._slicer = Slicer(self._replay, fix, name, fix.flag("offload"))
         outputs = fix.dimensions("outputs")
         self._joins = [None if outputs[str(index)] < 0 else outputs[str(index)] for index in range(len(outputs))]
         self._dependences: dict[int, str | None] = {}  # by path
