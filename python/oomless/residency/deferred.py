@@ -114,6 +114,11 @@ class Deferred:
     def find(self, gradient: Tensor) -> Private | None:
         return self._by_gradient.get(id(gradient))
 
+    def owing(self) -> set[int]:
+        """The storages that are still to be written."""
+        with self._lock:
+            return {storages.identity(private.gradient) for private in self._by_parameter.values() if private.owed}
+
     def defer(self, private: Private, write: Write) -> None:
         private.owed.append(write)
         self._may_owe = True

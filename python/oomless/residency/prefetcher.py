@@ -52,9 +52,9 @@ class Prefetcher:
     def __init__(self, transfers: Transfers, expected: Order, window: int) -> None:
         self._transfers, self.expected = transfers, expected
         self.asked: Order = []
-        self._window, self._batch_bytes = window, window // BATCHES_IN_WINDOW
+        self._window = window
         self._position = self._frontier = self._bytes = 0
-        self._refill_at = window - self._batch_bytes
+        self._refill_at = 0  # bytes that are left ahead
         self._ahead: dict[Prefetchable, tuple[int, int]] = {}  # its last position before the frontier, and its bytes
 
     def advance(self, item: Prefetchable) -> None:
@@ -89,7 +89,7 @@ class Prefetcher:
     def _fill(self) -> None:
         ahead, expected, frontier, held = self._ahead, self.expected, self._frontier, self._bytes
         batches: list[list[Prefetchable]] = []
-        full_at = 0
+        batch_bytes, full_at = self._window // BATCHES_IN_WINDOW, 0
         while frontier < len(expected):
             item = expected[frontier]()
             if item in ahead:
@@ -98,11 +98,11 @@ class Prefetcher:
                 size = item.bytes_to_fetch()
                 if held and held + size > self._window:
                     # Nothing can start before there is room for this one.
-                    self._refill_at = max(self._window - max(size, self._batch_bytes), 0)
+                    self._refill_at = max(self._window - max(size, batch_bytes), 0)
                     break
                 if held >= full_at:  # a batch's first tensor waits for its last
                     batches.append([])
-                    full_at = held + self._batch_bytes
+                    full_at = held + batch_bytes
                 ahead[item] = frontier, size
                 held += size
                 batches[-1].append(item)
@@ -116,7 +116,9 @@ class Prefetcher:
                     prefetch(self._transfers, batch)
 
     def cancel(self) -> None:
-        """The next `advance` starts again from where this one is."""
+        """The next `advance` starts again from here, with half the window: that may be cancelled too."""
+        if self._ahead:
+            self._window //= 2
         for item in self._ahead:
             item.cancel_prefetch()
         self._ahead.clear()

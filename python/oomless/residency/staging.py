@@ -18,6 +18,7 @@ from torch import Tensor, UntypedStorage
 
 from oomless import nested
 from oomless.replay import operators
+from oomless.residency.deferred import Deferred
 from oomless.residency.host_memory import HostMemory
 from oomless.residency.prefetcher import Prefetcher
 from oomless.residency.schedule import is_in_backward
@@ -42,13 +43,13 @@ class _Place:
         self.on_host = host.on_host(storage)
         self.upload: Copy | None = None
         self.is_in_use = False  # it is staged, or on its way back
-        self.window = 0
+        self.may_prefetch = False
 
     def bytes_to_fetch(self) -> int:
         return int(self.size)
 
     def source(self) -> Tensor | None:
-        is_wanted = self.upload is None and not self.is_in_use and self.size <= self.window
+        is_wanted = self.may_prefetch and self.upload is None and not self.is_in_use
         return self.on_host if is_wanted and not self._storage.expired() else None
 
     def expect(self, upload: Copy) -> None:
@@ -98,8 +99,9 @@ class _Loop(Observer):
         window = min(self._room // _ROOM_PER_WINDOW, _LARGEST_WINDOW) if expected else 0
         self._room -= window
         self._places = {place.key: place for place in expected}
+        owing = runtime.service(Deferred).owing()
         for place in expected:
-            place.window, place.is_in_use = window, False
+            place.may_prefetch, place.is_in_use = place.size <= window and place.key not in owing, False
         self._prefetcher = Prefetcher(self._transfers, list(map(weakref.ref, expected)), window)
         self.is_on = True
         self.staged: collections.OrderedDict[int, _Staged] = collections.OrderedDict()  # by copy, the latest used last

@@ -8,6 +8,7 @@ import cases
 import numpy as np
 import torch
 from comparing import fix, same
+from oomless.residency import staging
 from oomless.residency.transfers import Transfers
 from torch import nn
 from transformers.optimization import Adafactor
@@ -60,23 +61,56 @@ def case_adafactor():
     compare(lambda parameters: Adafactor(parameters, beta1=0.9))
 
 
-def case_new_gradients_are_prefetched_with_the_weights_and_the_state():
+def uploads_in_a_step(update, clips=False):
+    """The tensors in each batch, for 12 parameters with their gradients and state."""
     batches, upload_all = [], Transfers.upload_all
 
     def counting(transfers, sources, card):
         batches.append(len(sources))
         return upload_all(transfers, sources, card)
 
-    class Counted(doing(lambda parameter, state, _: parameter.sub_(state["sum"], alpha=0.1))):
+    class Counted(doing(update)):
         def step(self, closure):
-            loss = closure()
             batches.clear()
             with mock.patch.object(Transfers, "upload_all", counting):
                 super().step(lambda: None)
-            return loss
 
-    compare(Counted)
-    assert batches == [1, 3 * 12 - 1], batches
+    def train(root):
+        torch.empty(2**20, device="cuda")
+        model = root(**{str(index): nn.Linear(8, 8) for index in range(6)}).cuda()
+        optimizer = Counted(model.parameters())
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(torch.randn(4, 8).cuda()).square().mean().backward()
+            if clips:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            optimizer.step(None)
+        return model.state_dict()
+
+    same(train, *STREAM)
+    return batches
+
+
+def descend(parameter, state, _):
+    parameter.sub_(state["sum"], alpha=0.1)
+
+
+def case_new_gradients_are_prefetched_with_the_weights_and_the_state():
+    assert uploads_in_a_step(descend) == [1, 35]
+
+
+def case_gradients_that_are_still_to_be_clipped_are_uploaded_once():
+    assert sum(uploads_in_a_step(descend, clips=True)) == 36
+
+
+def case_a_step_that_keeps_cancelling_its_prefetches_gets_fewer():
+    def update(parameter, state, _):
+        with torch.profiler.record_function("update"):
+            descend(parameter, state, _)
+
+    with mock.patch.object(staging, "_LARGEST_WINDOW", 4096):
+        uploads = sum(uploads_in_a_step(update))
+    assert uploads < 4 * 36, uploads
 
 
 def case_lbfgs():
