@@ -23,7 +23,7 @@ using trace::StreamCall;
 // The host's time for a view, for one tensor of a list, and for a record or a wait.
 constexpr double kViewSeconds = 2e-6, kListedTensorSeconds = 0.5e-6, kCallSeconds = 2e-6;
 // What a plan's Python spends around one copy; benchmarks/scheduler_time.py measures them.
-constexpr double kScheduledCopySeconds = 52e-6, kSteppedCopySeconds = 20e-6, kStagedCopySeconds = 87e-6;
+constexpr double kScheduledCopySeconds = 52e-6, kSteppedCopySeconds = 20e-6, kStagedCopySeconds = 39e-6;
 constexpr double kShortestKernelSeconds = 2e-6, kLinkLatencySeconds = 5e-6;
 constexpr double kHostBytesPerSecond = 30e9, kPinningBytesPerSecond = 3e9;
 // The driver stages pageable memory through a buffer, with one thread. What it downloads is mostly new memory, whose
@@ -211,6 +211,7 @@ class Simulation {
     spend_on_host(kLaunchSeconds + listed * kListedTensorSeconds, id);
     const Id stream = routing_.route(op, routing_.device_of(id)).stream;
     if (stream == kNone || (routing_.transfers(id) && is_copy(kind))) return;
+    follows_list_ = listed > 0;
     const double ready = launch(stream);
     const double seconds = std::max(kShortestKernelSeconds, kernel_work(process_, op, card_).seconds);
     kernel_ = {id, ready};
@@ -256,17 +257,16 @@ class Simulation {
     return end;
   }
 
-  // Between passes, a batch is a whole group of an optimizer's step, or mostly one tensor that a loop has staged.
+  // PyTorch's optimizers step a group by operators on lists. Any other loop is followed operator by operator.
   [[nodiscard]] double scheduling_seconds(const StreamCall& call) const {
     const bool is_in_call = call.op != kNone && process_.ops[call.op].call != kNone;
     if (is_in_call || phase_ == Phase::backward) return kScheduledCopySeconds;
-    return is_in_batch_ ? kSteppedCopySeconds : kStagedCopySeconds;
+    return phase_ == Phase::optimizer && follows_list_ ? kSteppedCopySeconds : kStagedCopySeconds;
   }
 
   void copy(const StreamCall& call) {
     const bool is_scheduled = call.by_plan && detail_ != Detail::free_scheduler;
     const double scheduling = scheduling_seconds(call);
-    is_in_batch_ = call.by_plan;
     spend_on_host(is_scheduled ? scheduling : kCallSeconds, call.op);
     if (is_scheduled) step_.time.scheduler_seconds += scheduling;
     const double ready = launch(call.stream);
@@ -319,7 +319,6 @@ class Simulation {
         return order_.wait_for_everything();
       case Request::record:
       case Request::stream_waits:
-        is_in_batch_ = false;
         spend_on_host(kCallSeconds, call.op);
         [[fallthrough]];
       default:
@@ -338,7 +337,7 @@ class Simulation {
   std::pair<Id, double> kernel_{kNone, 0};          // the last operator with a kernel, and when that could begin
   double finish_ = 0;
   bool has_workspace_ = false;  // for the convolution that is about to run
-  bool is_in_batch_ = false;    // no event has followed the plan's last copy
+  bool follows_list_ = false;   // the last kernel took a list of tensors
   PinnedPool pinned_;
 
   Phase phase_ = Phase::setup;

@@ -61,18 +61,17 @@ TEST_F(Simulated, TheSchedulerDelaysAStepOnlyWhileTheCardIsIdle) {
   EXPECT_NEAR(step().scheduler_delay_seconds, step().scheduler_seconds / 8, 5e-6);
 }
 
-TEST_F(Simulated, CopiesThatAnOptimizerStartsOneByOneCostTheHostMoreThanABatch) {
+TEST_F(Simulated, CopiesForAStepThatIsFollowedOperatorByOperatorCostTheHostMore) {
   by_plan = true;
   phase = trace::Phase::optimizer;
-  for (int count = 0; count < 8; ++count) upload(kUp, x);
-  end_step();
-  const double in_a_batch = step().scheduler_seconds;
-  for (int count = 0; count < 8; ++count) {
-    wait_stream(kUp, kMain);
-    upload(kUp, x);
-  }
-  end_step();
-  EXPECT_GT(step().scheduler_seconds, 2 * in_a_batch);
+  const auto seconds_after = [&](trace::Argument::Kind kind) {
+    process.ops[write(kMain, x)].arguments[0].kind = kind;
+    for (int count = 0; count < 8; ++count) upload(kUp, x);
+    end_step();
+    return step().scheduler_seconds;
+  };
+  const double in_groups = seconds_after(trace::Argument::Kind::tensors);
+  EXPECT_GT(seconds_after(trace::Argument::Kind::tensor), 1.5 * in_groups);
 }
 
 TEST_F(Simulated, ATinyUploadDoesNotWaitForTheCopyEngine) {

@@ -14,15 +14,15 @@ from types import ModuleType
 from typing import Callable, ContextManager, Iterable, Mapping, Sequence
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from oomless import nested
 from oomless.replay import operators
 from oomless.residency.deferred import Deferred
-from oomless.residency.host_memory import HostMemory
 from oomless.residency.prefetcher import Prefetcher
 from oomless.residency.schedule import is_in_backward
-from oomless.residency.transfers import Copy, Transfers, current_stream
+from oomless.residency.staged import Departures, Place, Staged
+from oomless.residency.transfers import Transfers, current_stream
 from oomless.runtime import storages
 from oomless.runtime.recording import Observer, Recording
 from oomless.runtime.runtime import Runtime
@@ -30,82 +30,30 @@ from oomless.runtime.targets import Targets
 from oomless.runtime.writes import Writes
 
 _MOST_STAGED = 6  # a parameter with its gradient and its state
-_MOST_LEAVING = 8  # with fewer, the link idles where sizes differ
 _LARGEST_WINDOW, _ROOM_PER_WINDOW = 512 << 20, 4
 
 
-class _Place:
-    """Host memory that a loop uses. It outlasts the tensor, as each step has new gradients in the same places."""
-
-    def __init__(self, host: HostMemory, storage: UntypedStorage) -> None:
-        self._storage = storages.WeakStorage(storage)
-        self.key, self.card, self.size = storage._cdata, storage.device.index, storage.nbytes()
-        self.on_host = host.on_host(storage)
-        self.upload: Copy | None = None
-        self.is_in_use = False  # it is staged, or on its way back
-        self.may_prefetch = False
-
-    def bytes_to_fetch(self) -> int:
-        return int(self.size)
-
-    def source(self) -> Tensor | None:
-        is_wanted = self.may_prefetch and self.upload is None and not self.is_in_use
-        return self.on_host if is_wanted and not self._storage.expired() else None
-
-    def expect(self, upload: Copy) -> None:
-        self.upload = upload
-
-    def cancel_prefetch(self) -> None:
-        self.upload = None
-
-
-class _Staged:
-    """All of its methods are unseen."""
-
-    def __init__(self, tensor: Tensor, place: _Place, arrived: Tensor) -> None:
-        self._tensor, self.place, self._arrived = tensor, place, arrived
-        self.home, self.on_card = tensor.untyped_storage(), arrived.untyped_storage()
-        self.is_dirty = False
-        self._at_home, self._form = storages.data_of(tensor), storages.geometry(tensor)
-        storages.rebind(tensor, self.on_card, self._form)
-
-    def is_bound(self) -> bool:
-        return storages.identity(self._tensor) == self.on_card._cdata and self.on_card.nbytes() == self.place.size
-
-    def is_viewed(self) -> bool:
-        return storages.holders(self.on_card) > self.is_bound() + 1
-
-    def leave(self, transfers: Transfers) -> Copy | None:
-        if not self.is_bound():  # the script has given it other memory
-            return None
-        if storages.geometry(self._tensor) == self._form and not self._tensor.is_inference():
-            storages.set_data(self._tensor, self._at_home)
-        else:
-            storages.rebind(self._tensor, self.home)
-        return transfers.download_all([self._arrived], [self.place.on_host]) if self.is_dirty else None
-
-
 class _Loop(Observer):
-    def __init__(self, runtime: Runtime, expected: list[_Place]) -> None:
+    def __init__(self, runtime: Runtime, expected: list[Place]) -> None:
         """It prefetches in the order in which the last such loop used its tensors."""
         super().__init__()
-        self.used: list[_Place] = []
+        self.used: list[Place] = []
         self._transfers, self._writes = runtime.service(Transfers), runtime.service(Writes)
         self._pause = runtime.service(Recording).thread
         self._card = torch.cuda.current_device()
         self._stream = current_stream(self._card)
         # The card has had room for that much before. The other half is left to the loop's own temporaries.
         self._room = (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) // 2
-        window = min(self._room // _ROOM_PER_WINDOW, _LARGEST_WINDOW) if expected else 0
-        self._room -= window
+        window = min(self._room // _ROOM_PER_WINDOW, _LARGEST_WINDOW)
+        self._room -= window if expected else 0
         self._places = {place.key: place for place in expected}
         owing = runtime.service(Deferred).owing()
         for place in expected:
             place.may_prefetch, place.is_in_use = place.size <= window and place.key not in owing, False
         self._prefetcher = Prefetcher(self._transfers, list(map(weakref.ref, expected)), window)
         self.is_on = True
-        self.staged: collections.OrderedDict[int, _Staged] = collections.OrderedDict()  # by copy, the latest used last
-        self._leaving: collections.OrderedDict[int, tuple[Copy, _Place]] = collections.OrderedDict()  # by home
+        self.staged: collections.OrderedDict[int, Staged] = collections.OrderedDict()  # by copy, the latest used last
+        self._leaving = Departures(self._transfers, window)
 
     def __torch_dispatch__(
         self,
@@ -135,8 +83,8 @@ class _Loop(Observer):
         at_home = list(filter(self._transfers.host.holds, tensors))
         if at_home:
             with self._transfers.unseen():
-                for key in in_use & self._leaving.keys():
-                    self._finish(key)
+                while not in_use.isdisjoint(self._leaving.places):
+                    self._room += self._leaving.finish_oldest()
                 for tensor in at_home if len(tensors) <= _MOST_STAGED else ():
                     self._stage(tensor, in_use)
                 self._cancel_those_in(in_use)
@@ -151,7 +99,7 @@ class _Loop(Observer):
             return
         place = self._places.get(storages.identity(tensor))
         if place is None:
-            place = self._places[storages.identity(tensor)] = _Place(transfers.host, tensor.untyped_storage())
+            place = self._places[storages.identity(tensor)] = Place(transfers.host, tensor)
         if not self._make_room(place.size, in_use):
             return
         upload, place.upload = place.upload or transfers.upload_all([place.on_host], place.card), None
@@ -159,7 +107,7 @@ class _Loop(Observer):
         place.is_in_use = True
         self.used.append(place)
         self._prefetcher.advance(place)
-        staged = _Staged(tensor, place, upload.result())
+        staged = Staged(tensor, place, upload.result())
         self.staged[staged.on_card._cdata] = staged
         in_use.add(staged.on_card._cdata)
 
@@ -168,7 +116,7 @@ class _Loop(Observer):
             if key in self._places:
                 self._places[key].cancel_prefetch()
 
-    def _dirty(self, staged: _Staged) -> None:
+    def _dirty(self, staged: Staged) -> None:
         if not staged.is_dirty:
             with self._transfers.unseen():
                 self._writes.announce_storage(staged.home)
@@ -180,26 +128,18 @@ class _Loop(Observer):
                 return True
             if key not in in_use and not self.staged[key].is_viewed():
                 self._evict(key)
-                while self._leaving and (len(self._leaving) > _MOST_LEAVING or self._room < count):
-                    self._finish(next(iter(self._leaving)))
+                while self._leaving.places and (self._leaving.is_full() or self._room < count):
+                    self._room += self._leaving.finish_oldest()
         return len(self.staged) < _MOST_STAGED and self._room >= count
 
     def _evict(self, key: int) -> None:
         staged = self.staged.pop(key)
-        download = staged.leave(self._transfers)
-        if download is None:
-            self._release(staged.place)
+        written = staged.leave()
+        if written is None:
+            self._room += staged.place.size
+            staged.place.is_in_use = False
         else:
-            self._leaving[staged.place.key] = download, staged.place
-
-    def _finish(self, key: int) -> None:
-        download, place = self._leaving.pop(key)
-        download.finish()
-        self._release(place)
-
-    def _release(self, place: _Place) -> None:
-        self._room += place.size
-        place.is_in_use = False
+            self._leaving.add(staged.place, written, staged.home)
 
     def before_foreign_code(self, tensors: Sequence[Tensor]) -> None:
         """What is viewed must stay, and that code may write it. Code that is given tensors may keep their addresses."""
@@ -211,8 +151,8 @@ class _Loop(Observer):
                     self._dirty(staged)
                 else:
                     self._evict(key)
-            for key in list(self._leaving):
-                self._finish(key)
+            while self._leaving.places:
+                self._room += self._leaving.finish_oldest()
         if current_stream(self._card) is not self._stream:
             self._stream.synchronize()  # the script has ordered its other stream after less than these copies
 
@@ -222,7 +162,7 @@ class Staging:
         self._runtime, self._recording = runtime, runtime.service(Recording)
         self._host = runtime.service(Transfers).host
         self._loop: _Loop | None = None
-        self._orders: dict[type, list[_Place]] = {}
+        self._orders: dict[type, list[Place]] = {}
         self._unfit: set[type] = set()  # classes whose loops are left alone
         runtime.service(Targets).around_outermost_calls.append(self._aside)
         for owner, name in ((torch.autograd, "backward"), (torch.autograd, "grad"), (torch.cuda.CUDAGraph, "replay")):

@@ -152,6 +152,22 @@ def case_by_assigning_data():
     compare(doing(update))
 
 
+def case_state_that_is_dropped_on_its_way_back():
+    class Restarting(doing(None)):
+        def step(self, closure):
+            loss = closure()
+            with torch.no_grad():
+                for parameter in self.param_groups[0]["params"]:
+                    self.state[parameter].setdefault("sum", torch.zeros_like(parameter)).add_(parameter.grad)
+                    parameter.sub_(self.state[parameter]["sum"], alpha=0.1)
+                for parameter in self.param_groups[0]["params"]:
+                    del self.state[parameter]
+                    self.state[parameter]["sum"] = parameter * 0.5
+            return loss
+
+    compare(Restarting)
+
+
 def case_with_a_pass_in_the_middle():
     def update(parameter, state, closure):
         parameter.sub_(state["sum"], alpha=0.1)
