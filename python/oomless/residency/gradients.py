@@ -124,12 +124,10 @@ class _Gradient(Watcher):
         self._upload = None
 
     def before_accumulation(self) -> None:
-        parameter = self._parameter()
         with self._transfers.unseen():
-            self._gradients.clipping.deferred.release(parameter)
-            is_first = parameter is None or storages.gradient_of(parameter) is None
-            gradient = None if is_first else self._at_home()
-            self._forecast.before_accumulation(is_first or (gradient is None and self._tensor() is None))
+            self._gradients.clipping.deferred.release(self._parameter())
+            gradient = self._at_home()
+            self._forecast.before_accumulation(is_first=gradient is None and self._tensor() is None)
             if self._home is not None and gradient is not None:
                 upload = self._upload or self._transfers.upload_all([self._home.on_host], self.card)
                 self._home.bind(gradient, upload.result())
